@@ -1,0 +1,86 @@
+"""Circuits from state machines that read one variable at a time (frontier search)."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from neurosym.circuit.builder import FALSE
+from neurosym.circuit.circuit import Circuit, Indices
+from neurosym.circuit.limits import Limits
+from neurosym.errors import UnsatisfiableError
+
+States = NDArray[np.integer[Any]]
+Mask = NDArray[np.bool_]
+#: `(position, states (n, width), bit)` to the next states and which of them are still alive.
+Step = Callable[[int, States, int], tuple[States, Mask]]
+
+_MAX_LAYER_BYTES = 1 << 30
+
+
+def unroll(order: Sequence[int], start: States, step: Step, limits: Limits) -> Circuit:
+    """The circuit of all assignments that stay alive to the end, reading the variables in `order`.
+
+    `start` has shape `(width,)`. `step` may change the states it is given, and their width.
+    """
+    states, size = start[None], 0
+    layers = []
+    for position in range(len(order)):
+        (low, low_alive), (high, high_alive) = (step(position, states.copy(), bit) for bit in (0, 1))
+        alive = np.stack([low_alive, high_alive])
+        states, index = _distinct(np.concatenate([low[low_alive], high[high_alive]]))
+        successors = np.full(alive.shape, FALSE, np.int32)
+        successors[alive] = index
+        layers.append(successors)
+        size += len(index)
+        limits.check(size)
+        if states.nbytes > _MAX_LAYER_BYTES:
+            raise limits.exceeded("1 GiB of search states")
+    return _reduce(order, layers, len(states))
+
+
+def _distinct(rows: States) -> tuple[States, Indices]:
+    """`np.unique(rows, axis=0, return_inverse=True)`, many times faster by sorting 8 bytes at once."""
+    width = rows.shape[1] * rows.itemsize
+    padded = np.zeros((len(rows), width // 8 * 8 + (8 if width % 8 or not width else 0)), np.uint8)
+    padded[:, :width] = np.ascontiguousarray(rows).view(np.uint8)
+    words = padded.view(np.uint64)
+    order = np.lexsort(words.T)
+    words = words[order]
+    first = np.ones(len(rows), bool)
+    first[1:] = (words[1:] != words[:-1]).any(axis=1)
+    index = np.empty(len(rows), np.int32)
+    index[order] = np.cumsum(first) - 1
+    return rows[order[first]], index
+
+
+def _reduce(order: Sequence[int], layers: list[Indices], num_final: int) -> Circuit:
+    """From the last layer back, drop dead ends and merge states that have the same future."""
+    one = 2 * len(order)
+    next_node = one + 1
+    nodes = np.full(num_final, one, np.int32)
+    arities, left, right = [], [], []
+    for variable in reversed(order):
+        futures = np.append(nodes, np.int32(FALSE))[layers.pop()].T
+        alive = (futures != FALSE).any(axis=1)
+        if not alive.any():
+            raise UnsatisfiableError("the constraint has no solution")
+        children, index = _distinct(futures[alive])
+        literals = np.tile(np.array([2 * variable, 2 * variable + 1], np.int32), (len(children), 1))
+        free = (children[:, 0] == children[:, 1]) & (children[:, 0] != one)
+        if free.any():  # One shared node for "either value" lets the engine skip the variable.
+            arities.append(np.array([2]))
+            left.append(literals[0].copy())
+            right.append(np.array([one, one], np.int32))
+            literals[free, 0], children[free, 1] = next_node, FALSE
+            next_node += 1
+        kept = children != FALSE
+        arities.append(kept.sum(axis=1, dtype=np.int32))
+        left.append(literals[kept])
+        right.append(children[kept])
+        nodes = np.full(len(futures), FALSE, np.int32)
+        nodes[alive] = next_node + index
+        next_node += len(children)
+    starts = np.cumsum(np.concatenate([[0], *arities]))
+    return Circuit(len(order), starts, np.concatenate(left), np.concatenate(right))

@@ -1,0 +1,1 @@
+"""From formulas and files to circuits, through PySDD in a child process. No torch."""

@@ -1,0 +1,68 @@
+"""Choosing a vtree from the structure of a formula."""
+
+import heapq
+from collections.abc import Iterable, Sequence
+
+from neurosym.circuit import Limits, Vtree
+from neurosym.circuit.builder import balanced
+
+NARROW = 16  # Up to this width, an elimination order bounds all intermediate results well enough.
+_DENSE = 48  # Past this many neighbours, counting the fill costs more than it tells.
+_WIDE_RULE = 256  # Longer rules link their variables in a chain, since a clique grows quadratically.
+
+
+def eliminate(
+    num_variables: int, scopes: Iterable[Sequence[int]], limits: Limits
+) -> list[tuple[int, set[int]]]:
+    """A min-fill elimination order: each variable, with its neighbours at that time. Ties go to the last."""
+    graph: list[set[int]] = [set() for _ in range(num_variables)]
+    for scope in scopes:
+        for position, variable in enumerate(scope):
+            graph[variable].update(
+                scope if len(scope) <= _WIDE_RULE else scope[max(position - 1, 0) : position + 2]
+            )
+    for variable, neighbours in enumerate(graph):
+        neighbours.discard(variable)
+
+    def priority(variable: int) -> tuple[int, int, int]:
+        near = graph[variable]
+        linked = sum([len(graph[other] & near) for other in near]) if len(near) <= _DENSE else 0
+        return len(near) * (len(near) - 1) - linked, -variable, variable
+
+    current: list[tuple[int, int, int] | None] = [priority(v) for v in range(num_variables)]
+    heap = sorted(filter(None, current))
+    order = []
+    while heap:
+        entry = heapq.heappop(heap)
+        fill, _, variable = entry
+        if entry != current[variable]:
+            continue
+        limits.check(stage="ordering the variables")
+        near, current[variable] = graph[variable], None
+        order.append((variable, near))
+        touched = set(near)
+        for other in near:
+            graph[other].discard(variable)
+            if fill and len(near) <= _DENSE:
+                for added in near - graph[other] - {other}:
+                    touched |= graph[other] & graph[added]
+            if fill:
+                graph[other] |= near - {other}
+        for other in touched:
+            if (updated := priority(other)) != current[other]:
+                current[other] = updated
+                heapq.heappush(heap, updated)
+    return order
+
+
+def elimination_vtree(order: Sequence[tuple[int, set[int]]]) -> Vtree:
+    """Each variable is decided before the independent groups of variables that it separates."""
+    vtree = Vtree(len(order))
+    position = {variable: index for index, (variable, _) in enumerate(order)}
+    below: dict[int, list[int]] = {}
+    for variable, near in order:
+        groups = below.pop(variable, [])
+        node = vtree.join(variable, balanced(groups, vtree.join)) if groups else variable
+        below.setdefault(min(near, key=position.__getitem__, default=-1), []).append(node)
+    balanced(below[-1], vtree.join)
+    return vtree

@@ -1,0 +1,192 @@
+"""The child process that runs PySDD, which ends its process on errors and ignores Ctrl-C.
+
+It is run as a script and imports nothing from the package, so that it starts in milliseconds. The job
+arrives on standard input. Results and progress go to files, since PySDD prints to standard output.
+"""
+
+import faulthandler
+import marshal
+import os
+import sys
+import threading
+from array import array
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+    from typing import Any
+
+STACK_BYTES = 1 << 29  # PySDD recurses once for each level of the vtree.
+SECONDS_PER_ELEMENT = 2e-5  # what a pass of vtree search takes; counting work keeps results repeatable
+COLLECT_AT = 1_000_000
+TOO_LARGE = 3  # exit status
+
+
+class Attempt:
+    """One compile of the formula, on one vtree."""
+
+    def __init__(self, job: "dict[str, Any]", vtree_path: str, steps: "list[Any]") -> None:
+        from pysdd.sdd import SddManager, Vtree
+
+        self.manager = SddManager.from_vtree(Vtree(filename=os.fsencode(vtree_path)))
+        self.manager.auto_gc_and_minimize_off()
+        self.num_variables, self.gates = job["num_variables"], job["gates"]
+        self.known: dict[int, Any] = {}
+        self.result: Any = None
+        self.collected = 0
+        self.steps = self.conjoin(steps)
+
+    @property
+    def work(self) -> int:
+        return self.collected + self.manager.size()
+
+    def conjoin(self, steps: "list[Any]") -> "Iterator[bool]":
+        """Conjoin the rules up the vtree, pausing after each operation."""
+        partial: dict[int, Any] = {}
+        for node, children, rules in steps:
+            result = self.manager.true()
+            for child in children:
+                result &= partial.pop(child)
+            for rule in rules:
+                yield from self.compile_gates(abs(rule))
+                result &= self.sdd(rule)
+                if self.manager.dead_size() > COLLECT_AT + self.manager.live_size():
+                    self.collected += self.manager.dead_size()
+                    self.manager.garbage_collect()
+                yield True
+            partial[node] = result
+        self.known.clear()
+        self.result = result
+
+    def sdd(self, literal: int) -> "Any":
+        if abs(literal) <= self.num_variables:
+            return self.manager.literal(literal)
+        return self.known[literal] if literal > 0 else ~self.known[-literal]
+
+    def compile_gates(self, target: int) -> "Iterator[bool]":
+        pending = [target] if target > self.num_variables else []
+        while pending:
+            literals, weights, low, high = self.gates[pending[-1] - self.num_variables - 1]
+            missing = [x for x in map(abs, literals) if x > self.num_variables and x not in self.known]
+            if missing:
+                pending += missing
+            elif (gate := pending.pop()) not in self.known:
+                self.known[gate] = self.bounded_sum([self.sdd(x) for x in literals], weights, low, high)
+                yield True
+
+    def bounded_sum(self, terms: "list[Any]", weights: "list[int]", low: int, high: int) -> "Any":
+        manager, total = self.manager, sum(weights)
+        if low == 1 and high == total and terms:
+            terms.sort(key=lambda term: term.vtree().position() if term.is_literal() else -1)
+            result = manager.false()
+            for term in reversed(terms):
+                result |= term
+            return result
+
+        cap = low if high == total else high + 1  # All sums from here on have the same fate.
+
+        def add(a: "Any", b: "Any") -> "Any":
+            """Two groups of terms as one: their total weight, and the SDD of each sum."""
+            sums: dict[int, Any] = {}
+            for i, x in a[1].items():
+                for j, y in b[1].items():
+                    if low - (total - a[0] - b[0]) <= i + j <= high:
+                        key = min(i + j, cap)
+                        sums[key] = sums[key] | (x & y) if key in sums else x & y
+            return a[0] + b[0], sums
+
+        # Neighbours in the vtree are added first, so that each sum is one decision node.
+        placed = sorted((*self.place(term), index) for index, term in enumerate(terms))
+        groups, gaps, previous = [(0, {0: manager.true()})], [], None
+        for _, variable, index in placed:
+            span = self.span(previous or variable, variable)
+            while gaps and gaps[-1] <= span:
+                gaps.pop()
+                groups[-2:] = [add(*groups[-2:])]
+            groups.append((weights[index], {0: ~terms[index], weights[index]: terms[index]}))
+            gaps.append(span)
+            previous = variable
+        while len(groups) > 1:
+            groups[-2:] = [add(*groups[-2:])]
+        result = manager.false()
+        for value, node in groups[0][1].items():
+            result |= node if low <= value <= high else manager.false()
+        return result
+
+    def span(self, first: int, second: int) -> int:
+        """The size of the smallest vtree with both variables. PySDD's own lookups of it crash."""
+        a, b = self.manager.vtree_of_var(first), self.manager.vtree_of_var(second)
+        while a.position() != b.position():
+            a, b = (a.parent(), b) if a.var_count() < b.var_count() else (a, b.parent())
+        return a.var_count()
+
+    @staticmethod
+    def place(term: "Any") -> "tuple[int, int]":
+        """The position in the vtree, and the number, of a variable near the term."""
+        if term.is_true() or term.is_false():
+            return -1, 1
+        vtree = term.vtree()
+        while not vtree.is_leaf():
+            vtree = vtree.left()
+        return vtree.position(), vtree.var()
+
+
+def race(job: "dict[str, Any]") -> Attempt:
+    """Advance whichever attempt has done least work. Once one is done, the others get twice its work."""
+    running = [Attempt(job, *plan) for plan in job["plans"]]
+    finished: list[Attempt] = []
+    reported = 0
+    while running:
+        attempt = min(running, key=lambda attempt: attempt.work)
+        if not next(attempt.steps, False):
+            finished.append(attempt)
+            running.remove(attempt)
+        elif attempt.manager.live_size() > job["max_size"] or (
+            finished and attempt.work > 2 * finished[0].work
+        ):
+            running.remove(attempt)
+        if attempt.work > reported + 100_000:
+            reported = attempt.work
+            with open(job["progress"], "w") as file:
+                file.write(f"{attempt.manager.live_size():,} SDD elements")
+    if not finished:
+        os._exit(TOO_LARGE)
+    return min(finished, key=lambda attempt: attempt.manager.live_size())
+
+
+def run(job: "dict[str, Any]") -> None:
+    attempt = race(job)
+    manager, result = attempt.manager, attempt.result
+    attempt.result = None
+    if job["num_visible"] < job["num_variables"]:
+        hidden = [variable > job["num_visible"] for variable in range(job["num_variables"] + 1)]
+        result = manager.exists_multiple(array("i", hidden), result)
+
+    manager.set_vtree_search_convergence_threshold(100)  # one pass for each call
+    budget, size = job["minimize"], result.size()
+    while (budget := budget - size * SECONDS_PER_ELEMENT) > 0:
+        manager.minimize_limited()
+        before, size = size, result.size()
+        if size >= 0.95 * before:
+            break
+    manager.save(os.fsencode(job["sdd"]), result)
+    manager.vtree().save(os.fsencode(job["vtree"]))
+    os._exit(0)
+
+
+def main() -> None:
+    sys.path[:] = marshal.load(sys.stdin.buffer)
+    import pysdd.sdd  # noqa: F401  (while the parent still prepares the job)
+
+    job = marshal.loads(sys.stdin.buffer.read())
+    # This watchdog needs no GIL, so the child ends even if its parent was killed.
+    faulthandler.dump_traceback_later(job["seconds"], exit=True)
+    threading.stack_size(STACK_BYTES)
+    thread = threading.Thread(target=run, args=[job])
+    thread.start()
+    thread.join()
+    sys.exit(1)
+
+
+if __name__ == "__main__":
+    main()

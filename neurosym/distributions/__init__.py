@@ -1,0 +1,1 @@
+"""Distributions over the states of a circuit. Every query is written once, in `CircuitDistribution`."""

@@ -1,0 +1,16 @@
+"""The upward and downward passes over a circuit, on every device. No logic, no probability."""
+
+from neurosym.engine.backend import Factors, log_values
+from neurosym.engine.dispatch import use_backend
+from neurosym.engine.passes import best_state, best_states, drawn_states, flows, log_value
+
+__all__ = [
+    "Factors",
+    "best_state",
+    "best_states",
+    "drawn_states",
+    "flows",
+    "log_value",
+    "log_values",
+    "use_backend",
+]

@@ -1,0 +1,65 @@
+"""What every backend computes."""
+
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+from torch.nn.functional import logsigmoid
+
+from neurosym.engine.schedule import Schedule
+
+
+class Factors(NamedTuple):
+    """What a circuit is evaluated on: float32 or float64 matrices, each with all the rows or one for all.
+
+    `leaves` and `weights` hold log-values, and `None` means all ones. A matrix of half the width holds
+    logits: column `i` stands for the pair `2i, 2i + 1`, with the values `sigmoid(-z), sigmoid(z)`.
+    `evidence` has 0, 1 or NaN for each variable, and zeroes the leaves that contradict it; 0.5 zeroes both.
+    """
+
+    leaves: Tensor | None = None
+    weights: Tensor | None = None
+    evidence: Tensor | None = None
+
+    def template(self) -> Tensor:
+        """The matrix whose rows, dtype and device the results have."""
+        present = [matrix for matrix in self if matrix is not None]
+        for matrix in present:
+            if matrix.shape[0] != 1:
+                return matrix
+        return present[0]
+
+
+def log_values(matrix: Tensor, width: int) -> Tensor:
+    """A matrix of `Factors` as `width` log-values."""
+    if matrix.shape[-1] == width:
+        return matrix
+    return logsigmoid(torch.stack([-matrix, matrix], -1).flatten(-2))
+
+
+def pull_back(flows: Tensor, matrix: Tensor) -> Tensor:
+    """The gradient for a matrix of `Factors`, from that for its log-values."""
+    if matrix.shape[-1] == flows.shape[-1]:
+        return flows
+    return flows[..., 1::2] * torch.sigmoid(-matrix) - flows[..., ::2] * torch.sigmoid(matrix)
+
+
+class Backend(Protocol):
+    """Rows whose value is zero get `-inf` and no flow. Rows with a NaN factor get NaN."""
+
+    def flows(
+        self, schedule: Schedule, factors: Factors, leaf_width: int, weight_width: int
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The root's log-value `(rows,)`, and its gradients for the leaves and for the weights.
+
+        The widths ask for a gradient by log-values (the flows), by logits (half), or for none (0).
+        """
+
+    def tangents(self, schedule: Schedule, factors: Factors, direction: Tensor, scale: Tensor) -> Tensor:
+        """`Hessian @ direction + scale * gradient` of the root's log-value, `(rows, leaves + weights)`."""
+
+    def states(self, schedule: Schedule, factors: Factors, draws: int | None) -> tuple[Tensor, Tensor]:
+        """The root's log-value, and samples `(draws, rows, variables)`.
+
+        With `draws=None`, the log-value and the one state of the best choice of edges.
+        """

@@ -1,0 +1,166 @@
+"""The CPU backend: it assigns slots, keeps workspaces and hands tiles of rows to threads."""
+
+import os
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from neurosym.circuit.circuit import Indices
+from neurosym.circuit.jit import jit
+from neurosym.engine.backend import Factors
+from neurosym.engine.cpu_kernels import Matrix, flow_kernel, state_kernel, tangent_kernel, workspace_vectors
+from neurosym.engine.schedule import Schedule
+
+_VECTOR_BYTES = int(os.environ.get("VB", 64))
+_WORKSPACE_BYTES = 1 << 30  # for each thread; past it, rows go one at a time
+_SINGLE_ROW_EDGES = 20_000  # below it, one row is no faster alone than in a tile
+_WORK_PER_THREAD = int(os.environ.get("WPT", 500_000))  # edges times rows that repay waking a thread
+
+
+class _Program(NamedTuple):
+    code: Indices
+    num_slots: int
+    num_shares: int
+    widest: int
+
+
+def _program(schedule: Schedule) -> _Program:
+    if "cpu" not in schedule.prepared:
+        slots = np.arange(schedule.num_nodes, dtype=np.int32)
+        slots[schedule.one + 1 :] = -1
+        num_slots = _assign_slots(schedule.starts, schedule.edges, schedule.one, slots, np.empty_like(slots))
+        arities, lengths = schedule.runs.T
+        num_shares = int((arities * lengths)[arities > 1].sum())
+        targets = slots[schedule.one + 1 :]
+        counts = [len(arities), len(targets), len(schedule.edges), num_shares]
+        header = [schedule.num_leaves, schedule.num_weights, num_slots, *counts]
+        parts = [header, schedule.runs.ravel(), targets, slots[schedule.edges].ravel()]
+        code = np.concatenate(parts, dtype=np.int32)
+        schedule.prepared["cpu"] = _Program(code, num_slots, num_shares, int(arities.max()))
+    return schedule.prepared["cpu"]
+
+
+@jit
+def _assign_slots(starts: Indices, edges: Indices, one: int, slots: Indices, spare: Indices) -> int:
+    """Walk down from the root: a node takes a slot at its last parent, and frees it when it is reached."""
+    slots[-1], num_slots, num_spare = one + 1, one + 2, 0
+    for node in range(len(slots) - 1, one, -1):
+        spare[num_spare] = slots[node]
+        num_spare += 1
+        for edge in range(starts[node - one - 1], starts[node - one]):
+            for side in range(2):
+                child = edges[edge, side]
+                if slots[child] < 0 and num_spare:
+                    num_spare -= 1
+                    slots[child] = spare[num_spare]
+                elif slots[child] < 0:
+                    slots[child] = num_slots
+                    num_slots += 1
+    return num_slots
+
+
+class _Workspace(threading.local):
+    """Memory that a thread keeps between calls, since fresh pages cost more than the passes do."""
+
+    memory = np.empty(0, np.uint8)
+
+    def take(self, size: int, dtype: Any) -> Matrix:
+        if len(self.memory) < size:
+            block = np.empty(size + 2 * _VECTOR_BYTES, np.uint8)
+            start = -block.ctypes.data % _VECTOR_BYTES
+            self.memory = block[start : start + len(block) // _VECTOR_BYTES * _VECTOR_BYTES - _VECTOR_BYTES]
+        return self.memory.view(dtype)
+
+
+_workspace = _Workspace()
+
+
+@cache
+def _pool(process: int) -> ThreadPoolExecutor:
+    """One pool for each process, as threads do not survive a fork.
+
+    numba's own threads abort the process after a fork or under concurrent calls.
+    """
+    return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="neurosym")
+
+
+def share_rows(work: Callable[[int, int], None], rows: int, edges: int, tile: int = 1) -> None:
+    """Call `work(first_row, end_row)` over all rows, on as many of torch's threads as the job repays."""
+    tiles = -(-rows // tile)
+    threads = min(tiles, rows * edges // _WORK_PER_THREAD, torch.get_num_threads())
+    if threads <= 1:
+        return work(0, rows)
+    step = -(-tiles // threads) * tile
+    pool = _pool(os.getpid())
+    others = [pool.submit(work, first, min(first + step, rows)) for first in range(step, rows, step)]
+    try:
+        work(0, step)
+    finally:
+        wait(others)
+    for other in others:
+        other.result()
+
+
+def _launch(kernel: Any, schedule: Schedule, factors: Factors, tapes: int, *arguments: Any) -> Tensor:
+    """Run a kernel that needs this many tapes, and return the root's log-value."""
+    program, template, edges = _program(schedule), factors.template(), len(schedule.edges)
+    rows, dtype = template.shape[0], _DTYPES[template.dtype]
+    inputs = tuple([_ABSENT[dtype] if matrix is None else _array(matrix) for matrix in factors])
+    log_value = np.empty(rows, dtype)
+    vectors = workspace_vectors(program.num_slots, schedule.one, tapes * program.num_shares + program.widest)
+    alone = (rows == 1 and edges > _SINGLE_ROW_EDGES) or vectors * _VECTOR_BYTES > _WORKSPACE_BYTES
+    lanes = (0,) * (1 if alone else _VECTOR_BYTES // log_value.itemsize)
+
+    def work(first_row: int, end_row: int) -> None:
+        workspace = _workspace.take(vectors * len(lanes) * log_value.itemsize, dtype)
+        kernel(program.code, workspace, lanes, first_row, end_row, inputs, log_value, *arguments)
+
+    share_rows(work, rows, edges + 2 * schedule.one, len(lanes))
+    return torch.from_numpy(log_value)
+
+
+_DTYPES: dict[torch.dtype, Any] = {torch.float32: np.float32, torch.float64: np.float64}
+_ABSENT = {dtype: np.empty((1, 0), dtype) for dtype in _DTYPES.values()}
+
+
+def _array(tensor: Tensor) -> Matrix:
+    return tensor.detach().contiguous().numpy()
+
+
+def flows(
+    schedule: Schedule, factors: Factors, leaf_width: int, weight_width: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    template = factors.template()
+    leaves = template.new_empty((template.shape[0], leaf_width))
+    weights = template.new_empty((template.shape[0], weight_width))
+    tapes = 1 if leaf_width or weight_width else 0
+    return _launch(flow_kernel, schedule, factors, tapes, leaves.numpy(), weights.numpy()), leaves, weights
+
+
+def tangents(schedule: Schedule, factors: Factors, direction: Tensor, scale: Tensor) -> Tensor:
+    result = direction.new_empty(direction.shape)
+    _launch(tangent_kernel, schedule, factors, 2, _array(direction), _array(scale[:, None]), result.numpy())
+    return result
+
+
+def states(schedule: Schedule, factors: Factors, draws: int | None) -> tuple[Tensor, Tensor]:
+    template = factors.template()
+    rows, variables = template.shape[0], schedule.num_leaves // 2
+    if draws is None:
+        best = template.new_empty((1, rows, variables))
+        return _launch(state_kernel, schedule, factors, 1, best.numpy(), False, 0), best
+    # Copies of a few rows fill the lanes and threads that would otherwise idle through every draw.
+    copies = max(1, min(draws, _VECTOR_BYTES // 4 * torch.get_num_threads() // max(rows, 1)))
+    if copies > 1:
+        factors = Factors(*(m if m is None else m.expand(rows, -1).repeat(copies, 1) for m in factors))
+    drawn = template.new_empty((-(-draws // copies), copies * rows, variables))
+    log_value = _launch(
+        state_kernel, schedule, factors, 1, drawn.numpy(), True, int(torch.randint(2**62, ()))
+    )
+    return log_value[:rows], drawn.view(len(drawn) * copies, rows, variables)[:draws]

@@ -1,0 +1,445 @@
+"""The passes on CPU. Each kernel walks the whole circuit for one tile of rows at a time.
+
+A value is a mantissa of at least 1 and a whole exponent, both floats, with exponent `-inf` for zero. So
+no edge needs `exp` or `log`, and nothing underflows. Values live in slots that are reused once their last
+parent has run. All that the downward pass needs is the tape: each edge's share of its node.
+"""
+
+import math
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from neurosym.circuit.circuit import Indices
+from neurosym.circuit.jit import jit
+from neurosym.engine.lanes import (
+    BLOCK,
+    advance,
+    any_positive,
+    as_scalars,
+    as_table,
+    at_least,
+    exponent_of,
+    if_less,
+    mantissa_of,
+    pointer_to,
+    power_of_two,
+    round_down,
+    small_exp,
+    transpose_block,
+    uniform,
+    width_of,
+    zero_lanes,
+)
+
+Matrix = NDArray[Any]
+Vector = Any  # a `Lanes` value
+Table = Any  # a pointer to `Lanes` values
+
+# Kernels allocate nothing, so they need no reference counting.
+kernel = partial(jit, _nrt=False)
+helper = partial(jit, _nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True)
+inline = partial(helper, forceinline=True)
+
+LN2 = math.log(2)
+#: `code` starts with this many counts, which `_open` reads. Runs, targets and edges follow.
+HEADER = 7
+
+
+class Tile(NamedTuple):
+    """A schedule in slots, and the tables of one thread's workspace."""
+
+    num_leaves: int
+    num_weights: int
+    num_slots: int
+    num_runs: int
+    num_nodes: int
+    num_edges: int
+    num_shares: int
+    runs: Any  # arity and length
+    targets: Any  # each node's slot
+    edges: Any  # three slots each
+    zero: Vector
+    values: Table  # mantissa and exponent of each slot
+    flows: Table  # one for each slot
+    sigmoids: Table  # of the leaves and weights that came as logits
+    staging: Table  # columns on their way in or out
+    tape: Table
+
+
+def workspace_vectors(num_slots: int, num_factors: int, tape: int) -> int:
+    """The size of the tables that `_open` lays out."""
+    return 3 * num_slots + 2 * num_factors + tape
+
+
+@inline
+def _open(code: Indices, workspace: Matrix, lanes: tuple[int, ...]) -> Tile:
+    head = pointer_to(code)
+    leaves, weights, slots, num_runs, nodes = head[0], head[1], head[2], head[3], head[4]
+    runs = advance(head, HEADER)
+    targets = advance(runs, 2 * num_runs)
+    zero = zero_lanes(workspace, lanes)
+    values = as_table(pointer_to(workspace), zero)
+    flows = advance(values, 2 * slots)
+    sigmoids = advance(flows, slots)
+    staging = advance(sigmoids, leaves + weights)
+    return Tile(
+        leaves, weights, slots, num_runs, nodes, head[5], head[6],
+        runs, targets, advance(targets, nodes),
+        zero, values, flows, sigmoids, staging, advance(staging, leaves + weights),
+    )  # fmt: skip
+
+
+@helper
+def _read(matrix: Matrix, row: int, table: Table) -> None:
+    """One vector for each column, from `row` on. Lanes past the end repeat the last row."""
+    width, (rows, columns) = width_of(table), matrix.shape
+    source, target = pointer_to(matrix), as_scalars(table)
+    blocked = max(0, min(width, rows - row)) // BLOCK * BLOCK if columns >= BLOCK else 0
+    for step in range(0, columns, BLOCK):
+        column = min(step, columns - BLOCK)
+        for lane in range(0, blocked, BLOCK):
+            corner = advance(source, (row + lane) * columns + column)
+            transpose_block(corner, columns, advance(target, column * width + lane), width)
+    for lane in range(blocked, width):
+        start = min(row + lane, rows - 1) * columns
+        for column in range(columns):
+            target[column * width + lane] = source[start + column]
+
+
+@helper
+def _write(table: Table, matrix: Matrix, row: int) -> None:
+    """The inverse of `_read`."""
+    width, (rows, columns) = width_of(table), matrix.shape
+    source, target = as_scalars(table), pointer_to(matrix)
+    used = min(width, rows - row)
+    blocked = used // BLOCK * BLOCK if columns >= BLOCK else 0
+    for lane in range(0, blocked, BLOCK):
+        for step in range(0, columns, BLOCK):
+            column = min(step, columns - BLOCK)
+            corner = advance(target, (row + lane) * columns + column)
+            transpose_block(advance(source, column * width + lane), width, corner, columns)
+    for lane in range(blocked, used):
+        for column in range(columns):
+            target[(row + lane) * columns + column] = source[column * width + lane]
+
+
+@inline
+def _exp(x: Vector) -> tuple[Vector, Vector]:
+    exponent = round_down(x * (1 / LN2))
+    rest = at_least(x - exponent * LN2, 0.0)
+    return small_exp(if_less(rest, LN2, rest, LN2)), exponent
+
+
+@helper
+def _load(tile: Tile, matrix: Matrix, row: int, first: int, count: int) -> Vector:
+    """Fill `count` slots from log-values, from half as many logits, or with ones. Flags NaN rows."""
+    values, sigmoids = advance(tile.values, 2 * first), advance(tile.sigmoids, first)
+    columns, invalid = matrix.shape[1], tile.zero
+    _read(matrix, row, tile.staging)
+    if columns == 0:
+        for slot in range(count):
+            values[2 * slot], values[2 * slot + 1] = tile.zero + 1.0, tile.zero
+    elif columns == count:
+        for slot in range(count):
+            values[2 * slot], values[2 * slot + 1] = _exp(tile.staging[slot])
+            invalid = if_less(tile.staging[slot], np.inf, invalid, np.nan)
+    else:
+        for column in range(columns):
+            logit = tile.staging[column]
+            distance = if_less(logit, 0.0, logit, 0.0 - logit)
+            invalid = if_less(distance, np.inf, invalid, np.nan)
+            odds, exponent = _exp(distance)
+            likely = 2.0 / (1.0 + odds * power_of_two(exponent))
+            unlikely, exponent = odds * likely, exponent - 1.0
+            rare, common = unlikely * power_of_two(exponent), likely * 0.5
+            off, on = 2 * column, 2 * column + 1
+            values[2 * off] = if_less(logit, 0.0, likely, unlikely)
+            values[2 * off + 1] = if_less(logit, 0.0, -1.0, exponent)
+            values[2 * on] = if_less(logit, 0.0, unlikely, likely)
+            values[2 * on + 1] = if_less(logit, 0.0, exponent, -1.0)
+            sigmoids[off] = if_less(logit, 0.0, common, rare)
+            sigmoids[on] = if_less(logit, 0.0, rare, common)
+    return invalid
+
+
+@inline
+def _term(values: Table, edges: Any, edge: int, weighted: bool) -> tuple[Vector, Vector]:
+    a, b = 2 * edges[3 * edge], 2 * edges[3 * edge + 1]
+    mantissa, exponent = values[a] * values[b], values[a + 1] + values[b + 1]
+    if weighted:
+        w = 2 * edges[3 * edge + 2]
+        return mantissa * values[w], exponent + values[w + 1]
+    return mantissa, exponent
+
+
+@inline
+def _store(values: Table, slot: int, total: Vector, exponent: Vector) -> None:
+    values[2 * slot], values[2 * slot + 1] = mantissa_of(total), exponent + exponent_of(total)
+
+
+@helper
+def _upward(
+    tile: Tile, inputs: tuple[Matrix, Matrix, Matrix], row: int, maximise: bool, keep: bool, result: Matrix
+) -> Vector:
+    """Write the root's log-value, and return the root's flow: 1, 0 if its value is zero, or NaN.
+
+    With `maximise`, a share is 1 for a best edge and otherwise 0. Without `keep`, no tape is left.
+    """
+    leaves, weights, evidence = inputs
+    values, edges, targets, tape, zero = tile.values, tile.edges, tile.targets, tile.tape, tile.zero
+    one, weighted = tile.num_leaves + tile.num_weights, weights.shape[1] > 0
+    invalid = _load(tile, leaves, row, np.int64(0), np.int64(tile.num_leaves))
+    invalid += _load(tile, weights, row, np.int64(tile.num_leaves), np.int64(tile.num_weights))
+    values[2 * one], values[2 * one + 1] = zero + 1.0, zero
+    _read(evidence, row, tile.staging)
+    for variable in range(evidence.shape[1]):
+        off, on = 4 * variable + 1, 4 * variable + 3
+        values[off] = if_less(0.25, tile.staging[variable], -np.inf, values[off])
+        values[on] = if_less(tile.staging[variable], 0.75, -np.inf, values[on])
+
+    node = edge = 0
+    for run in range(tile.num_runs):
+        arity, end = tile.runs[2 * run], node + tile.runs[2 * run + 1]
+        stride = arity if keep else 0
+        if arity == 1:
+            while node < end:
+                total, top = _term(values, edges, edge, weighted)
+                _store(values, targets[node], total, top)
+                node, edge = node + 1, edge + 1
+        elif arity == 2 and not maximise:  # Most nodes: both terms stay in registers.
+            while node < end:
+                a, a_exponent = _term(values, edges, edge, weighted)
+                b, b_exponent = _term(values, edges, edge + 1, weighted)
+                top = at_least(a_exponent, b_exponent)
+                a, b = a * power_of_two(a_exponent - top), b * power_of_two(b_exponent - top)
+                total = at_least(a + b, 1.0)
+                scale = 1.0 / total
+                tape[0], tape[1] = a * scale, b * scale
+                _store(values, targets[node], total, top)
+                node, edge, tape = node + 1, edge + 2, advance(tape, stride)
+        else:
+            while node < end:
+                top, total = zero - np.inf, zero
+                for i in range(arity):
+                    top = at_least(_term(values, edges, edge + i, weighted)[1], top)
+                for i in range(arity):
+                    a, a_exponent = _term(values, edges, edge + i, weighted)
+                    tape[i] = a = a * power_of_two(a_exponent - top)
+                    total = at_least(a, total) if maximise else total + a
+                total = at_least(total, 1.0)
+                scale = 1.0 / total
+                for i in range(arity):
+                    tape[i] = if_less(tape[i], total, 0.0, 1.0) if maximise else tape[i] * scale
+                _store(values, targets[node], total, top)
+                node, edge, tape = node + 1, edge + arity, advance(tape, stride)
+
+    root, width = 2 * targets[node - 1], width_of(values)
+    values[root + 1] = values[root + 1] + invalid
+    scalars = as_scalars(advance(values, root))
+    for lane in range(min(width, len(result) - row)):
+        result[row + lane] = math.log(np.float64(scalars[lane])) + scalars[width + lane] * LN2
+    return if_less(-np.inf, values[root + 1], 1.0, 0.0) + invalid
+
+
+@inline
+def _start(tile: Tile, flows: Table, seed: Vector) -> None:
+    for slot in range(tile.num_slots):
+        flows[slot] = tile.zero
+    flows[tile.targets[tile.num_nodes - 1]] = seed
+
+
+@inline
+def _take(tile: Tile, flows: Table, node: int) -> Vector:
+    """A node's flow. Its slot is left at zero for the next node that uses it."""
+    slot = tile.targets[node]
+    flow, flows[slot] = flows[slot], tile.zero
+    return flow
+
+
+@inline
+def _send(tile: Tile, flows: Table, edge: int, flow: Vector) -> None:
+    flows[tile.edges[3 * edge]] += flow
+    flows[tile.edges[3 * edge + 1]] += flow
+    if tile.num_weights:
+        flows[tile.edges[3 * edge + 2]] += flow
+
+
+@helper
+def _downward(tile: Tile, seed: Vector) -> None:
+    """Send flow from the root in proportion to the shares."""
+    flows, node, edge = tile.flows, tile.num_nodes + 0, tile.num_edges + 0
+    tape = advance(tile.tape, tile.num_shares)
+    _start(tile, flows, seed)
+    for run in range(tile.num_runs - 1, -1, -1):
+        arity, end = tile.runs[2 * run], node - tile.runs[2 * run + 1]
+        if arity == 1:
+            while node > end:
+                node, edge = node - 1, edge - 1
+                _send(tile, flows, edge, _take(tile, flows, node))
+        elif arity == 2:
+            while node > end:
+                node, edge, tape = node - 1, edge - 2, advance(tape, -2)
+                flow = _take(tile, flows, node)
+                _send(tile, flows, edge, flow * tape[0])
+                _send(tile, flows, edge + 1, flow * tape[1])
+        else:
+            while node > end:
+                node, edge, tape = node - 1, edge - arity, advance(tape, -arity)
+                flow = _take(tile, flows, node)
+                for i in range(arity):
+                    _send(tile, flows, edge + i, flow * tape[i])
+
+
+@helper
+def _descend(tile: Tile, draw: bool, counter: int, rows: int) -> None:
+    """Send all of a node's flow down one edge: drawn by the shares, or the first that has any."""
+    flows, node, edge = tile.flows, tile.num_nodes + 0, tile.num_edges + 0
+    tape = advance(tile.tape, tile.num_shares)
+    _start(tile, flows, tile.zero + 1.0)
+    for run in range(tile.num_runs - 1, -1, -1):
+        arity, end = tile.runs[2 * run], node - tile.runs[2 * run + 1]
+        stride = 0 if arity == 1 else arity
+        while node > end:
+            node, edge, tape = node - 1, edge - arity, advance(tape, -stride)
+            if not any_positive(flows[tile.targets[node]]):
+                continue
+            flow = _take(tile, flows, node)
+            if arity == 1:
+                _send(tile, flows, edge, flow)
+                continue
+            threshold = passed = tile.zero
+            if draw:  # Scaling by the shares' own sum means that rounding never picks an empty edge.
+                for i in range(arity):
+                    threshold += tape[i]
+                threshold = threshold * uniform(flow, counter + node * rows)
+            for i in range(arity):
+                passed += tape[i]
+                chosen = if_less(threshold, passed, flow, 0.0)
+                _send(tile, flows, edge + i, chosen)
+                flow = flow - chosen
+
+
+@helper
+def _export(tile: Tile, first: int, count: int, matrix: Matrix, row: int) -> None:
+    """Write the flows of `count` slots or, to a matrix half as wide, the gradients of their logits."""
+    flows, sigmoids = advance(tile.flows, first), advance(tile.sigmoids, first)
+    if matrix.shape[1] != count:
+        for column in range(matrix.shape[1]):
+            off, on = 2 * column, 2 * column + 1
+            tile.staging[column] = flows[on] * sigmoids[off] - flows[off] * sigmoids[on]
+        flows = tile.staging
+    _write(flows, matrix, row)
+
+
+@kernel
+def flow_kernel(
+    code: Indices,
+    workspace: Matrix,
+    lanes: tuple[int, ...],
+    first_row: int,
+    end_row: int,
+    inputs: tuple[Matrix, Matrix, Matrix],
+    log_value: Matrix,
+    leaf_flows: Matrix,
+    weight_flows: Matrix,
+) -> None:
+    tile = _open(code, workspace, lanes)
+    keep = leaf_flows.shape[1] + weight_flows.shape[1] > 0
+    for row in range(first_row, end_row, len(lanes)):
+        seed = _upward(tile, inputs, row, np.bool_(False), keep, log_value)
+        if keep:
+            _downward(tile, seed)
+            _export(tile, np.int64(0), np.int64(tile.num_leaves), leaf_flows, row)
+            _export(tile, np.int64(tile.num_leaves), np.int64(tile.num_weights), weight_flows, row)
+
+
+@kernel
+def state_kernel(
+    code: Indices,
+    workspace: Matrix,
+    lanes: tuple[int, ...],
+    first_row: int,
+    end_row: int,
+    inputs: tuple[Matrix, Matrix, Matrix],
+    log_value: Matrix,
+    states: Matrix,
+    draw: bool,
+    seed: int,
+) -> None:
+    """`states` is `(draws, rows, variables)`. A draw depends on its place alone, not on the tiling."""
+    tile, rows = _open(code, workspace, lanes), len(log_value)
+    for row in range(first_row, end_row, len(lanes)):
+        _upward(tile, inputs, row, not draw, np.bool_(True), log_value)
+        for index in range(len(states)):
+            _descend(tile, draw, seed + index * tile.num_nodes * rows + row, rows)
+            for variable in range(states.shape[2]):
+                tile.staging[variable] = tile.flows[2 * variable + 1]
+            _write(tile.staging, states[index], row)
+
+
+@inline
+def _edge_sum(tile: Tile, table: Table, edge: int) -> Vector:
+    return table[tile.edges[3 * edge]] + table[tile.edges[3 * edge + 1]] + table[tile.edges[3 * edge + 2]]
+
+
+@kernel
+def tangent_kernel(
+    code: Indices,
+    workspace: Matrix,
+    lanes: tuple[int, ...],
+    first_row: int,
+    end_row: int,
+    inputs: tuple[Matrix, Matrix, Matrix],
+    log_value: Matrix,
+    direction: Matrix,
+    scale: Matrix,
+    result: Matrix,
+) -> None:
+    """How the flows of the leaves and weights change as their log-values move along `direction`,
+    plus `scale` times the flows.
+    """
+    tile = _open(code, workspace, lanes)
+    # The values are spent once the shares are known, so tangents take their place.
+    tangents, flows, shares = tile.values, tile.flows, tile.tape
+    gaps = advance(shares, tile.num_shares)
+    for row in range(first_row, end_row, len(lanes)):
+        seed = _upward(tile, inputs, row, np.bool_(False), np.bool_(True), log_value)
+        _read(direction, row, tangents)
+        tangents[direction.shape[1]] = tile.zero
+        node = edge = at = 0
+        for run in range(tile.num_runs):
+            arity = tile.runs[2 * run]
+            for _ in range(tile.runs[2 * run + 1]):
+                if arity == 1:
+                    mean = _edge_sum(tile, tangents, edge)
+                else:
+                    mean = tile.zero
+                    for i in range(arity):
+                        gaps[at + i] = _edge_sum(tile, tangents, edge + i)
+                        mean += shares[at + i] * gaps[at + i]
+                    for i in range(arity):
+                        gaps[at + i] = gaps[at + i] - mean
+                    at += arity
+                tangents[tile.targets[node]] = mean
+                node, edge = node + 1, edge + arity
+
+        _start(tile, flows, seed)
+        _read(scale, row, tile.staging)
+        _start(tile, tangents, seed * tile.staging[0])
+        for run in range(tile.num_runs - 1, -1, -1):
+            arity = tile.runs[2 * run]
+            for _ in range(tile.runs[2 * run + 1]):
+                node, edge = node - 1, edge - arity
+                flow, change = _take(tile, flows, node), _take(tile, tangents, node)
+                if arity == 1:
+                    _send(tile, flows, edge, flow)
+                    _send(tile, tangents, edge, change)
+                    continue
+                at -= arity
+                for i in range(arity):
+                    _send(tile, flows, edge + i, shares[at + i] * flow)
+                    _send(tile, tangents, edge + i, shares[at + i] * (change + flow * gaps[at + i]))
+        _write(tangents, result, row)

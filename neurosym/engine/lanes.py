@@ -1,0 +1,239 @@
+"""Vector registers for numba: a `Lanes` value holds one float for each row of a tile.
+
+Kernels written on it read like scalar code, and keep a node's terms in registers, which numba's loop
+vectoriser cannot. LLVM maps the vectors to whatever instructions the processor has.
+"""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+#: Rows and columns of the squares that `transpose_block` moves.
+BLOCK = 8
+
+
+class Lanes(types.Type):
+    def __init__(self, dtype: Any, count: int) -> None:
+        self.dtype, self.count = dtype, count
+        self.fraction_bits, self.bias = (23, 127) if dtype.bitwidth == 32 else (52, 1023)
+        super().__init__(f"Lanes({dtype}, {count})")
+
+    @property
+    def floats(self) -> Any:
+        return ir.VectorType(ir.FloatType() if self.dtype.bitwidth == 32 else ir.DoubleType(), self.count)
+
+    @property
+    def integers(self) -> Any:
+        return ir.VectorType(ir.IntType(self.dtype.bitwidth), self.count)
+
+
+@register_model(Lanes)
+class _LanesModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, lanes: Lanes) -> None:
+        super().__init__(manager, lanes, lanes.floats)
+
+
+def _constant(vector: Any, value: float) -> Any:
+    return ir.Constant(vector, [value] * vector.count)
+
+
+def _shuffle(builder: Any, a: Any, b: Any, picks: list[int]) -> Any:
+    return builder.shuffle_vector(a, b, ir.Constant(ir.VectorType(cgutils.int32_t, len(picks)), picks))
+
+
+def _broadcast(builder: Any, scalar: Any, count: int) -> Any:
+    single = builder.insert_element(ir.VectorType(scalar.type, 1)(None), scalar, cgutils.int32_t(0))
+    return _shuffle(builder, single, single, [0] * count)
+
+
+def _lanewise(function: Any, arity: int, emit: Callable[..., Any]) -> None:
+    """Define `function` on lanes as `emit(builder, lanes, *vectors)`. Scalar arguments are broadcast."""
+
+    def result(*kinds: Any) -> Any:
+        return next((kind for kind in kinds if isinstance(kind, Lanes)), None)
+
+    typers = {1: lambda a: result(a), 2: lambda a, b: result(a, b), 4: lambda a, b, c, d: result(a, b, c, d)}
+    type_callable(function)(lambda context: typers[arity])
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        lanes = signature.return_type
+        vectors = [
+            value
+            if kind == lanes
+            else _broadcast(builder, context.cast(builder, value, kind, lanes.dtype), lanes.count)
+            for value, kind in zip(values, signature.args, strict=True)
+        ]
+        return emit(builder, lanes, *vectors)
+
+    for position in range(arity):
+        kinds = [types.Number] * position + [Lanes] + [types.Any] * (arity - position - 1)
+        lower_builtin(function, *kinds)(lower)
+
+
+def _primitive(emit: Callable[..., Any]) -> Callable[..., Any]:
+    """A new function for kernels, which takes the arguments of `emit` after the first two."""
+    _lanewise(emit, emit.__code__.co_argcount - 2, emit)
+    return emit
+
+
+def _arithmetic(instruction: str) -> Callable[..., Any]:
+    return lambda builder, lanes, a, b: getattr(builder, instruction)(a, b, flags=["contract"])
+
+
+_lanewise(operator.add, 2, _arithmetic("fadd"))
+_lanewise(operator.iadd, 2, _arithmetic("fadd"))
+_lanewise(operator.sub, 2, _arithmetic("fsub"))
+_lanewise(operator.mul, 2, _arithmetic("fmul"))
+_lanewise(operator.truediv, 2, _arithmetic("fdiv"))
+
+
+@_primitive
+def if_less(builder: Any, lanes: Lanes, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
+    """`then if a < b else otherwise`; NaN is never less."""
+    return builder.select(builder.fcmp_ordered("<", a, b), then, otherwise)
+
+
+@_primitive
+def at_least(builder: Any, lanes: Lanes, a: Any, floor: Any) -> Any:
+    """The maximum, and `floor` where `a` is NaN."""
+    return builder.select(builder.fcmp_ordered(">", a, floor), a, floor)
+
+
+@_primitive
+def round_down(builder: Any, lanes: Lanes, a: Any) -> Any:
+    name = f"llvm.floor.v{lanes.count}f{lanes.dtype.bitwidth}"
+    floor = cgutils.get_or_insert_function(builder.module, ir.FunctionType(a.type, [a.type]), name)
+    return builder.call(floor, [a])
+
+
+@_primitive
+def power_of_two(builder: Any, lanes: Lanes, exponent: Any) -> Any:
+    """`2 ** exponent` for whole exponents up to 0. Underflow, `-inf` and NaN give 0."""
+    exponent = at_least(builder, lanes, exponent, _constant(lanes.floats, -lanes.bias))
+    # The sum holds the biased exponent in its lowest bits.
+    shifted = builder.fadd(exponent, _constant(lanes.floats, 2**lanes.fraction_bits + lanes.bias))
+    bits = builder.bitcast(shifted, lanes.integers)
+    return builder.bitcast(builder.shl(bits, _constant(lanes.integers, lanes.fraction_bits)), lanes.floats)
+
+
+@_primitive
+def exponent_of(builder: Any, lanes: Lanes, positive: Any) -> Any:
+    bits = builder.bitcast(positive, lanes.integers)
+    biased = builder.lshr(bits, _constant(lanes.integers, lanes.fraction_bits))
+    return builder.sitofp(builder.sub(biased, _constant(lanes.integers, lanes.bias)), lanes.floats)
+
+
+@_primitive
+def mantissa_of(builder: Any, lanes: Lanes, positive: Any) -> Any:
+    bits = builder.bitcast(positive, lanes.integers)
+    fraction = builder.and_(bits, _constant(lanes.integers, 2**lanes.fraction_bits - 1))
+    unit = _constant(lanes.integers, lanes.bias << lanes.fraction_bits)
+    return builder.bitcast(builder.or_(fraction, unit), lanes.floats)
+
+
+@_primitive
+def small_exp(builder: Any, lanes: Lanes, a: Any) -> Any:
+    """`exp(a)` to full precision for `a` in `[0, ln 2]`, by its Taylor series."""
+    total = _constant(lanes.floats, 0)
+    for power in range(9 if lanes.dtype.bitwidth == 32 else 16, -1, -1):
+        term = _constant(lanes.floats, 1 / math.factorial(power))
+        total = builder.fadd(builder.fmul(total, a, flags=["contract"]), term, flags=["contract"])
+    return total
+
+
+@intrinsic
+def any_positive(typing: Any, a: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        mask = builder.fcmp_ordered(">", values[0], _constant(a.floats, 0))
+        return builder.icmp_unsigned("!=", builder.bitcast(mask, ir.IntType(a.count)), ir.IntType(a.count)(0))
+
+    return types.boolean(a), emit
+
+
+@intrinsic
+def uniform(typing: Any, like: Any, counter: Any) -> Any:
+    """Lane i gets the SplitMix64 draw in `[0, 1)` at position `counter + i` of the stream."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        words = ir.VectorType(ir.IntType(64), like.count)
+        state = builder.add(_broadcast(builder, values[1], like.count), words(list(range(like.count))))
+        for factor, shift in ((0x9E3779B97F4A7C15, 30), (0xBF58476D1CE4E5B9, 27), (0x94D049BB133111EB, 31)):
+            state = builder.mul(state, _constant(words, factor - 2**64))
+            state = builder.xor(state, builder.lshr(state, _constant(words, shift)))
+        top = builder.lshr(state, _constant(words, 63 - like.fraction_bits))
+        whole = builder.sitofp(builder.trunc(top, like.integers), like.floats)
+        return builder.fmul(whole, _constant(like.floats, 0.5 ** (like.fraction_bits + 1)))
+
+    return like(like, types.int64), emit
+
+
+@intrinsic
+def zero_lanes(typing: Any, array: Any, shape: Any) -> Any:
+    """Zeros in the array's dtype, with as many lanes as the tuple `shape` has items."""
+    lanes = Lanes(array.dtype, len(shape))
+    return lanes(array, shape), lambda *_: _constant(lanes.floats, 0)
+
+
+@intrinsic
+def width_of(typing: Any, table: Any) -> Any:
+    return types.int64(table), lambda *_: ir.IntType(64)(table.dtype.count)
+
+
+@intrinsic
+def pointer_to(typing: Any, array: Any) -> Any:
+    """A contiguous array's items, to index flatly and without numba's check for negative indices."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return context.make_array(array)(context, builder, values[0]).data
+
+    return types.CPointer(array.dtype)(array), emit
+
+
+def _recast(result: Any, *arguments: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.bitcast(values[0], context.get_value_type(result))
+
+    return result(*arguments), emit
+
+
+@intrinsic
+def as_table(typing: Any, scalars: Any, like: Any) -> Any:
+    """Memory aligned to a whole vector, seen as an array of lanes."""
+    return _recast(types.CPointer(like), scalars, like)
+
+
+@intrinsic
+def as_scalars(typing: Any, table: Any) -> Any:
+    return _recast(types.CPointer(table.dtype.dtype), table)
+
+
+@intrinsic
+def advance(typing: Any, pointer: Any, items: Any) -> Any:
+    return pointer(pointer, types.int64), lambda _, builder, __, values: builder.gep(values[0], [values[1]])
+
+
+@intrinsic
+def transpose_block(typing: Any, source: Any, source_stride: Any, target: Any, target_stride: Any) -> Any:
+    """Copy a `BLOCK` by `BLOCK` square of scalars, transposed, through registers."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        def line(base: Any, stride: Any, index: int) -> Any:
+            start = builder.gep(base, [builder.mul(stride, stride.type(index))])
+            return builder.bitcast(start, Lanes(source.dtype, BLOCK).floats.as_pointer())
+
+        half = BLOCK // 2
+        lines = [builder.load(line(*values[:2], index), align=1) for index in range(BLOCK)]
+        zips = [[start + i // 2 + i % 2 * BLOCK for i in range(BLOCK)] for start in (0, half)]
+        for _ in range(half.bit_length()):
+            lines = [_shuffle(builder, lines[i], lines[i + half], z) for i in range(half) for z in zips]
+        for index, vector in enumerate(lines):
+            builder.store(vector, line(*values[2:], index), align=1)
+        return context.get_dummy_value()
+
+    return types.none(source, types.int64, target, types.int64), emit

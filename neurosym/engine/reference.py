@@ -1,0 +1,48 @@
+"""The passes in plain torch. They define the semantics, and serve every device."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from neurosym.engine.levelwise import Reduction, on_device
+from neurosym.engine.schedule import Schedule
+
+
+def _runs(schedule: Schedule, device: torch.device) -> Iterator[tuple[slice, slice, Tensor]]:
+    """For each run of like nodes: the nodes, their edges, and the factors `(nodes, arity, 3)`."""
+    edges, node, edge = on_device(schedule, "edges", device), schedule.one + 1, 0
+    for arity, count in schedule.runs.tolist():
+        span = slice(edge, edge + arity * count)
+        yield slice(node, node + count), span, edges[span].view(count, arity, 3)
+        node, edge = node + count, span.stop
+
+
+def upward(schedule: Schedule, values: Tensor, reduction: Reduction) -> Tensor:
+    shares = values.new_zeros(len(schedule.edges), values.shape[1])
+    for nodes, edges, factors in _runs(schedule, values.device):
+        terms = values[factors].sum(2)
+        values[nodes] = terms.amax(1) if reduction == "max" else terms.logsumexp(1)
+        share = terms.softmax(1).nan_to_num(0.0)
+        if reduction == "sum":
+            shares[edges] = share.flatten(0, 1)
+            continue
+        if reduction == "draw":  # The edge whose exponential clock rings first.
+            terms = (share / torch.empty_like(share).exponential_()).where(share > 0, -1)
+        shares[edges].view_as(terms).scatter_(1, terms.argmax(1, keepdim=True), 1)
+    return shares
+
+
+def average(schedule: Schedule, shares: Tensor, tangents: Tensor) -> None:
+    for nodes, edges, factors in _runs(schedule, shares.device):
+        terms = tangents[factors].sum(2)
+        tangents[nodes] = (shares[edges].view_as(terms) * terms).sum(1)
+
+
+def downward(schedule: Schedule, shares: Tensor, flows: Tensor, sources: Tensor | None) -> None:
+    for nodes, edges, factors in reversed(list(_runs(schedule, shares.device))):
+        sent = flows[nodes].repeat_interleave(factors.shape[1], 0) * shares[edges]
+        if sources is not None:
+            sent += sources[edges]
+        for receivers in factors.flatten(0, 1).T:
+            flows.index_add_(0, receivers, sent)

@@ -1,0 +1,159 @@
+"""The order of work that every backend follows: a circuit folded and sorted into levels."""
+
+import weakref
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from neurosym.circuit import Circuit
+from neurosym.circuit.circuit import Indices
+from neurosym.circuit.jit import jit
+
+
+@dataclass(eq=False)
+class Schedule:
+    """Nodes are numbered: leaves, weights, the constant `one`, then inner nodes by level and arity.
+
+    An edge is the product of three nodes: two children, and a weight or `one`. The root is last.
+    """
+
+    num_leaves: int
+    num_weights: int
+    edges: Indices  # (edges, 3)
+    starts: Indices  # (inner nodes + 1,) each node's first edge
+    levels: Indices  # (levels + 1,) each level's first inner node
+    runs: Indices  # (runs, 2) arity and length of each stretch of like nodes within a level
+    prepared: dict[Any, Any] = field(default_factory=dict)  # what backends derive from it
+
+    @property
+    def one(self) -> int:
+        return self.num_leaves + self.num_weights
+
+    @property
+    def num_nodes(self) -> int:
+        return self.one + len(self.starts)
+
+
+_SCHEDULES: "weakref.WeakKeyDictionary[Circuit, dict[bool, Schedule]]" = weakref.WeakKeyDictionary()
+
+
+def schedule_of(circuit: Circuit, skip_free: bool = False) -> Schedule:
+    """The cached schedule. `skip_free` drops the nodes `x + not x`, for leaves that sum to one."""
+    known = _SCHEDULES.setdefault(circuit, {})
+    if skip_free not in known:
+        known[skip_free] = _build(circuit, skip_free)
+    return known[skip_free]
+
+
+def _build(circuit: Circuit, skip_free: bool) -> Schedule:
+    one = circuit.one + circuit.num_weights
+    capacity = len(circuit.starts) + 3 * circuit.size  # Untouched pages cost nothing.
+    starts, edges = np.zeros(capacity + 1, np.int32), np.empty((capacity, 3), np.int32)
+    coefficients, cores = np.full((2, circuit.num_nodes), one, np.int32)
+    coefficients[: circuit.one] = np.arange(circuit.one)
+    arrays = (circuit.starts, circuit.left, circuit.right, circuit.columns)
+    count = _fold(*arrays, circuit.one, one, skip_free, coefficients, cores, starts, edges)
+
+    arities, depths = np.diff(starts[: count + 1]), np.full(one + 1 + count, -1, np.int32)
+    _find_depths(starts, edges, one, depths)
+    depths = depths[one + 1 :]
+    order = np.flatnonzero(depths >= 0)
+    order = order[np.lexsort((arities[order], -depths[order]))]
+    arities, depths = arities[order], depths[order]
+
+    renumbered = np.arange(one + 1 + count, dtype=np.int32)
+    renumbered[one + 1 + order] = np.arange(one + 1, one + 1 + len(order))
+    new_starts = np.concatenate([[0], np.cumsum(arities)]).astype(np.int32)
+    old_edges = np.repeat(starts[order] - new_starts[:-1], arities) + np.arange(new_starts[-1])
+    new_level = np.diff(depths, prepend=-1) != 0
+    run_starts = np.flatnonzero(new_level | (np.diff(arities, prepend=0) != 0))
+    runs = np.stack([arities[run_starts], np.diff(run_starts, append=len(order))], axis=1)
+    levels = np.append(np.flatnonzero(new_level), len(order)).astype(np.int32)
+    edges = renumbered[edges[old_edges]]
+    return Schedule(circuit.one, circuit.num_weights, edges, new_starts, levels, runs.astype(np.int32))
+
+
+@jit
+def _fold(
+    old_starts: Indices,
+    left: Indices,
+    right: Indices,
+    columns: Indices,
+    num_leaves: int,
+    one: int,
+    skip_free: bool,
+    coefficients: Indices,
+    cores: Indices,
+    starts: Indices,
+    edges: Indices,
+) -> int:
+    """Write an equal circuit into `starts` and `edges`, and return its number of nodes.
+
+    Each old node becomes `coefficient * core`, where a coefficient is a product of leaves. Few distinct
+    ones exist, so chains of forced or free variables shrink to one shared factor.
+    """
+    products = {-1: -1}
+    factors = np.empty((len(left), 2), np.int32)
+    count = 0
+    for index in range(len(old_starts) - 1):
+        node, first, end = num_leaves + 1 + index, old_starts[index], old_starts[index + 1]
+        is_root = index == len(old_starts) - 2
+        for edge in range(first, end):
+            a, b = left[edge], right[edge]
+            p, q, r, s = coefficients[a], cores[a], coefficients[b], cores[b]
+            if q == one or s == one:
+                q, r = r, q
+            if r != one or s != one or end - first == 1:
+                p, count = _multiply(p, q, one, products, starts, edges, count)
+                q, count = _multiply(r, s, one, products, starts, edges, count)
+            factors[edge, 0], factors[edge, 1] = p, q
+
+        plain = columns[first] < 0 and columns[end - 1] < 0 and not is_root
+        if plain and end - first == 1 and (cores[left[first]] == one or cores[right[first]] == one):
+            coefficients[node], cores[node] = factors[first, 0], factors[first, 1]
+            continue
+        free = plain and end - first == 2 and factors[first, 1] == one and factors[first + 1, 1] == one
+        free = free and factors[first, 0] < num_leaves and factors[first, 0] ^ 1 == factors[first + 1, 0]
+        if free and skip_free:
+            continue
+        at = starts[count]
+        for edge in range(first, end):
+            edges[at, 0], edges[at, 1] = factors[edge, 0], factors[edge, 1]
+            edges[at, 2] = one if columns[edge] < 0 else num_leaves + columns[edge]
+            at += 1
+        count += 1
+        starts[count] = at
+        if free:
+            coefficients[node] = one + count
+        else:
+            cores[node] = one + count
+    return count
+
+
+@jit
+def _multiply(
+    a: int, b: int, one: int, products: dict[int, int], starts: Indices, edges: Indices, count: int
+) -> tuple[Any, int]:
+    """The shared node `a * b`, and the new number of nodes."""
+    if a == one or b == one:
+        return np.int32(a + b - one), count
+    key = (min(a, b) << 32) + max(a, b)
+    if key not in products:
+        at = starts[count]
+        edges[at, 0], edges[at, 1], edges[at, 2] = a, b, one
+        count += 1
+        starts[count] = at + 1
+        products[key] = one + count
+    return np.int32(products[key]), count
+
+
+@jit
+def _find_depths(starts: Indices, edges: Indices, one: int, depths: Indices) -> None:
+    """Each node's longest distance from the root; unused nodes keep -1."""
+    depths[-1] = 0
+    for node in range(len(depths) - 1, one, -1):
+        if depths[node] >= 0:
+            for edge in range(starts[node - one - 1], starts[node - one]):
+                for side in range(2):
+                    depths[edges[edge, side]] = max(depths[edges[edge, side]], depths[node] + 1)

@@ -1,0 +1,1 @@
+"""Constraints: the rule language, the builders and diagnosis. Importing it does not import torch."""

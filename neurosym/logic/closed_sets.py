@@ -1,0 +1,69 @@
+"""The valid label sets of a wide DAG, by a top-down search that caches independent components.
+
+Sets of labels are the bits of an `int`.
+"""
+
+from collections.abc import Generator, Iterator, Sequence
+from functools import cache
+
+from neurosym.circuit import Builder, Circuit, Limits
+
+
+def _members(labels: int) -> Iterator[int]:
+    while labels:
+        yield (label := labels.bit_length() - 1)
+        labels ^= 1 << label
+
+
+def closed_sets(
+    parents: Sequence[Sequence[int]], order: Sequence[tuple[int, set[int]]], limits: Limits
+) -> Circuit:
+    """Labels come after their parents. `order` is an elimination order, and is decided from its end."""
+    variables = [variable for variable, _ in order]
+    bits = {variable: bit for bit, variable in enumerate(variables)}
+    neighbours = [0] * len(variables)
+    implied = [[1 << bit for bit in range(len(variables))] for _ in "01"]  # by a label's being off, and on
+    edges = [(bits[label], bits[parent]) for label, above in enumerate(parents) for parent in above]
+    for child, parent in edges:
+        neighbours[child] |= 1 << parent
+        neighbours[parent] |= 1 << child
+        implied[1][child] |= implied[1][parent]
+    for child, parent in reversed(edges):
+        implied[0][parent] |= implied[0][child]
+    builder = Builder(len(variables), limits)
+
+    @cache
+    def forced(labels: int, value: int) -> int:
+        return builder.product([builder.leaf(variables[label], value) for label in _members(labels)])
+
+    @cache
+    def components(labels: int) -> list[int]:
+        found = []
+        while labels:
+            before, front = labels, 1 << labels.bit_length() - 1
+            labels ^= front
+            while front and labels:
+                label = front.bit_length() - 1
+                fresh = neighbours[label] & labels
+                labels, front = labels ^ fresh, front ^ 1 << label | fresh
+            found.append(before ^ labels)
+        return found
+
+    known: dict[int, int] = {}
+
+    def solve(labels: int) -> Generator[int, None, None]:
+        """Yields the components that must be known first."""
+        label, branches = labels.bit_length() - 1, []
+        for value in (0, 1):
+            decided = implied[value][label] & labels
+            parts = components(labels ^ decided)
+            yield from (part for part in parts if part not in known)
+            branches.append((forced(decided, value), builder.product([known[part] for part in parts])))
+        known[labels] = builder.node(branches)
+
+    tops = components((1 << len(variables)) - 1)
+    pending = [solve(top) for top in tops]
+    while pending:
+        part = next(pending[-1], None)
+        pending.append(solve(part)) if part else pending.pop()
+    return builder.build(builder.product([known[top] for top in tops]))

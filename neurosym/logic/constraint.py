@@ -1,0 +1,314 @@
+"""`Constraint`: rules with their compiled circuit."""
+
+import hashlib
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack
+
+from neurosym.circuit import MAX_SIZE, TIMEOUT, Circuit, Limits, Vtree, storage
+from neurosym.compiler.cache import cached
+from neurosym.compiler.formula import Formula
+from neurosym.compiler.sdd import read_sdd, read_vtree
+from neurosym.errors import FormatError
+from neurosym.files import PathLike, write_file
+from neurosym.logic.rules import Rules, split_variables
+from neurosym.logic.variables import Variables, name_list, unknown_name
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_PRIME = 2**127 - 1
+
+
+class LimitOptions(TypedDict, total=False):
+    """Seconds, and edges. Past either, compilation raises `CompileLimitError`."""
+
+    timeout: float
+    max_size: int
+
+
+class CompileOptions(LimitOptions, total=False):
+    """See `Constraint.compile`."""
+
+    max_memory: int | None
+    minimize: float | None
+    vtree: PathLike | None
+    order: Sequence[str | int] | None
+
+
+class Constraint(Variables):
+    """A compiled constraint over named `outputs`, and `inputs` whose values come with each row.
+
+    >>> Constraint.parse("cat -> animal").model_count()
+    3
+    """
+
+    def __init__(self, circuit: Circuit, variables: Variables, source: Formula | str) -> None:
+        """`source` holds the rules or, where the circuit is all there is, says what it stands for."""
+        super().__init__(variables.outputs, variables.inputs)
+        if circuit.num_variables != len(self.names):
+            raise ValueError(f"{len(self.names)} names for a circuit over {circuit.num_variables} variables")
+        self.circuit, self.source = circuit, source
+        #: This constraint with exactly one output on in each group, by the groups' sizes.
+        self.grouped: dict[tuple[int, ...], Constraint] = {}
+
+    @classmethod
+    def compile(
+        cls,
+        rules: Rules,
+        *,
+        timeout: float = TIMEOUT,
+        max_size: int = MAX_SIZE,
+        max_memory: int | None = None,
+        minimize: float | None = None,
+        vtree: PathLike | None = None,
+        order: Sequence[str | int] | None = None,
+        hints: Sequence[Vtree] = (),
+    ) -> "Constraint":
+        """Compile with PySDD, or fetch from the cache.
+
+        `max_memory` is in bytes (default: half the machine's), and `minimize` is about how many seconds to
+        spend on shrinking the circuit. A `vtree` file, or an `order` of names or variable numbers, is kept.
+        """
+        limits = Limits(timeout, max_size)
+        fixed = _chosen_vtree(rules, vtree, order)
+
+        def build() -> Circuit:
+            from neurosym.compiler.process import compile_formula
+
+            rules.check_satisfiable(limits)
+            return compile_formula(rules.formula, limits, fixed, hints, minimize, max_memory)
+
+        *logic, named = rules.formula.to_json()
+        trees = [tree and tree.splits for tree in (fixed, *hints)]
+        recipe = ["formula", logic, [literal for _, literal in named], trees, minimize]
+        return cls(cached(recipe, limits, build), rules, rules.formula)
+
+    @classmethod
+    def parse(
+        cls,
+        text: str,
+        *,
+        outputs: Iterable[str] | None = None,
+        inputs: Iterable[str] = (),
+        **options: Unpack[CompileOptions],
+    ) -> "Constraint":
+        """One rule a line over names. `outputs` fixes the columns; by default they follow first use."""
+        return cls.compile(Rules.parse(text, outputs=outputs, inputs=inputs), **options)
+
+    @classmethod
+    def from_dimacs(
+        cls, path: PathLike, *, inputs: Iterable[int] = (), **options: Unpack[CompileOptions]
+    ) -> "Constraint":
+        """Variable `i` is named `xi`. It is column `i - 1`, once inputs and auxiliaries are set aside."""
+        return cls.compile(Rules.from_dimacs(path, inputs=inputs), **options)
+
+    @classmethod
+    def from_clauses(
+        cls,
+        clauses: Iterable[Iterable[int]],
+        num_variables: int,
+        *,
+        inputs: Iterable[int] = (),
+        auxiliary: Iterable[int] = (),
+        **options: Unpack[CompileOptions],
+    ) -> "Constraint":
+        """The same from lists of DIMACS literals. Auxiliaries are projected out."""
+        return cls.compile(
+            Rules.from_clauses(clauses, num_variables, inputs=inputs, auxiliary=auxiliary), **options
+        )
+
+    @classmethod
+    def from_sdd(
+        cls,
+        sdd_path: PathLike,
+        vtree_path: PathLike,
+        *,
+        inputs: Iterable[int] = (),
+        **limits: Unpack[LimitOptions],
+    ) -> "Constraint":
+        """The files that PySDD writes. Variables are named and placed as in `from_dimacs`."""
+        circuit = read_sdd(sdd_path, vtree_path, Limits(**limits))
+        variables, places = split_variables(circuit.num_variables, inputs)
+        return cls(circuit.with_variables(places), variables, f"the SDD in {Path(sdd_path).name}")
+
+    @property
+    def size(self) -> int:
+        """The circuit's edges."""
+        return self.circuit.size
+
+    def model_count(self) -> int:
+        """The number of valid assignments to the outputs and inputs."""
+        return self.circuit.integer_value([1] * self.circuit.one)
+
+    @cached_property
+    def rules(self) -> Rules:
+        source = self.source
+        return Rules(Formula.of(self.circuit, source) if isinstance(source, str) else source, self)
+
+    def satisfied(self, y: Any, given: Any = None) -> "Tensor":
+        """A bool for each row of `y`, `(..., outputs)`. With NaN entries: whether it can be completed."""
+        from neurosym import engine
+
+        rows = self.assignment(y, given)
+        evidence = engine.Factors(evidence=rows.reshape(-1, rows.shape[-1]))
+        return engine.log_value(self.circuit, evidence).isfinite().view(rows.shape[:-1])
+
+    def violations(self, y: Any, given: Any = None) -> list[list[str]]:
+        """For each row of `y`, `(..., outputs)` flattened, the rules that it breaks."""
+        invalid = (~self.satisfied(y, given)).flatten().nonzero().flatten().tolist()
+        rows = self.assignment(y, given).reshape(-1, len(self.names))
+        if isinstance(self.source, str):
+            found = [[self.source] for _ in invalid]
+        else:
+            found = self.rules.violations(*rows[invalid].split([len(self.outputs), len(self.inputs)], 1))
+        broken = dict(zip(invalid, found, strict=True))
+        return [broken.get(row, []) for row in range(len(rows))]
+
+    def rename(self, names: Mapping[str, str] | Sequence[str]) -> "Constraint":
+        """New names, as a mapping from old ones or as a list for the outputs. Columns stay."""
+        if not isinstance(names, Mapping):
+            if len(names) != len(self.outputs):
+                raise ValueError(f"{len(names)} names for {len(self.outputs)} outputs")
+            names = dict(zip(self.outputs, names, strict=True))
+        if unknown := sorted(set(names) - set(self.names)):
+            raise ValueError(unknown_name(unknown[0], self.names))
+        renamed = ([names.get(name, name) for name in group] for group in (self.outputs, self.inputs))
+        return Constraint(self.circuit, Variables(*renamed), self.source)
+
+    def reorder(self, outputs: Iterable[str], inputs: Iterable[str] | None = None) -> "Constraint":
+        """The same constraint with these columns. New names are left free, and a name may change sides."""
+        outputs = name_list(outputs)
+        inputs = sorted(set(self.inputs) - set(outputs), key=self.inputs.index) if inputs is None else inputs
+        variables = Variables(outputs, inputs)
+        columns = {name: column for column, name in enumerate(variables.names)}
+        if missing := [name for name in self.names if name not in columns]:
+            raise ValueError(f"the new order leaves out {missing[0]!r}")
+        places, source = [columns[name] for name in self.names], self.source
+        if isinstance(source, Formula):
+            moved = Formula(len(columns) + source.num_auxiliary, source.num_auxiliary)
+            hidden = range(len(columns), moved.num_variables)
+            moved.rules, source = moved.include(source, [v + 1 for v in (*places, *hidden)]), moved
+        return Constraint(self.circuit.with_variables(places, len(columns)), variables, source)
+
+    def __and__(self, other: "Constraint") -> "Constraint":
+        return all_of([self, other]) if isinstance(other, Constraint) else NotImplemented
+
+    def __or__(self, other: "Constraint") -> "Constraint":
+        return any_of([self, other]) if isinstance(other, Constraint) else NotImplemented
+
+    def __invert__(self) -> "Constraint":
+        rules, (own,), hints = _gather([self])
+        rules.formula.rules = [
+            (f"~({_summary(own)})", -rules.formula.all_of([literal for _, literal in own]))
+        ]
+        return Constraint.compile(rules, hints=hints)
+
+    def __bool__(self) -> bool:
+        raise TypeError("combine constraints with &, | and ~, not with `and`, `or` and `not`")
+
+    def equivalent(self, other: "Constraint") -> bool:
+        """Whether both have the same columns and solutions, however they were compiled."""
+        if (self.outputs, self.inputs) != (other.outputs, other.inputs):
+            return False
+        if self.circuit.fingerprint == other.circuit.fingerprint:
+            return True
+        # Different polynomials agree at a random point with probability below 2^-100.
+        point = [int.from_bytes(hashlib.sha256(b"%d" % leaf).digest()) for leaf in range(self.circuit.one)]
+        return self.circuit.integer_value(point, _PRIME) == other.circuit.integer_value(point, _PRIME)
+
+    def to_bytes(self) -> bytes:
+        source = self.source if isinstance(self.source, str) else self.source.to_json()
+        details = {"outputs": self.outputs, "inputs": self.inputs, "source": source}
+        return storage.encode(self.circuit, "constraint", details)
+
+    @classmethod
+    def from_bytes(cls, content: bytes, origin: object = "the stored constraint") -> "Constraint":
+        circuit, details = storage.decode(content, "constraint", origin)
+        try:
+            source = details["source"]
+            source = source if isinstance(source, str) else Formula.from_json(source)
+            return cls(circuit, Variables(details["outputs"], details["inputs"]), source)
+        except (KeyError, TypeError, ValueError) as error:
+            raise FormatError(f"{origin}: its names or rules are damaged ({error})") from None
+
+    def save(self, path: PathLike) -> None:
+        write_file(path, self.to_bytes())
+
+    @classmethod
+    def load(cls, path: PathLike) -> "Constraint":
+        return cls.from_bytes(Path(path).read_bytes(), os.fspath(path))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Constraint":
+        return self
+
+    def __repr__(self) -> str:
+        return f"Constraint(outputs={len(self.outputs)}, inputs={len(self.inputs)}, size={self.size})"
+
+
+def all_of(constraints: Iterable[Constraint | Rules], **options: Unpack[CompileOptions]) -> Constraint:
+    """`a & b & ...` in one compile. Variables are matched by name, and columns follow first use."""
+    rules, groups, hints = _gather(list(constraints))
+    rules.formula.rules = [rule for group in groups for rule in group]
+    return Constraint.compile(rules, hints=hints, **options)
+
+
+def any_of(constraints: Iterable[Constraint], **options: Unpack[CompileOptions]) -> Constraint:
+    """`a | b | ...` in one compile."""
+    rules, groups, hints = _gather(list(constraints))
+    choices = [rules.formula.all_of([literal for _, literal in group]) for group in groups]
+    rules.formula.rules = [
+        (" | ".join(f"({_summary(group)})" for group in groups), rules.formula.any_of(choices))
+    ]
+    return Constraint.compile(rules, hints=hints, **options)
+
+
+def _summary(rules: list[tuple[str, int]]) -> str:
+    text = "; ".join(text for text, _ in rules[:20])
+    return text if len(text) <= 120 else f"{text[:117]}..."
+
+
+def _gather(parts: Sequence[Constraint | Rules]) -> tuple[Rules, list[list[tuple[str, int]]], list[Vtree]]:
+    """All the gates over all the names, each part's rules, and the largest part's vtree as a hint."""
+    outputs = dict.fromkeys(name for part in parts for name in part.outputs)
+    inputs = dict.fromkeys(name for part in parts for name in part.inputs)
+    if clash := sorted(outputs.keys() & inputs.keys()):
+        raise ValueError(f"{clash[0]!r} is an output of one constraint and an input of another")
+    variables = Variables(outputs, inputs)
+    literals = {name: literal for literal, name in enumerate(variables.names, 1)}
+    formula, groups = Formula(len(literals)), []
+    for part in parts:
+        own = part.formula if isinstance(part, Rules) else part.rules.formula
+        if own.num_auxiliary:  # Negating the rules would negate what they say of the auxiliaries too.
+            own = Formula.of(
+                (Constraint.compile(part) if isinstance(part, Rules) else part).circuit, _summary(own.rules)
+            )
+        groups.append(formula.include(own, [literals[name] for name in part.names]))
+    hints = []
+    if compiled := [part for part in parts if isinstance(part, Constraint)]:
+        largest = max(compiled, key=lambda part: part.size)
+        places = [literals[name] - 1 for name in largest.names]
+        hints.append(Vtree.of(largest.circuit).with_variables(places, len(literals)))
+    return Rules(formula, variables), groups, hints
+
+
+def _chosen_vtree(rules: Rules, path: PathLike | None, order: Sequence[str | int] | None) -> Vtree | None:
+    count = rules.formula.num_variables
+    if path is not None and order is not None:
+        raise ValueError("give a vtree or an order, not both")
+    if order is not None:
+        known = {**dict(enumerate(rules.numbering, 1)), **{name: v for v, name in enumerate(rules.names)}}
+        if unknown := [name for name in order if name not in known]:
+            raise ValueError(f"order: {unknown_name(str(unknown[0]), rules.names)}")
+        places = [known[name] for name in order]
+        if len(set(places)) < len(places) or not set(places) >= set(range(len(rules.names))):
+            raise ValueError(f"the order must list each of the {len(rules.names)} outputs and inputs once")
+        return Vtree.linear(places + sorted(set(range(count)) - set(places)))
+    if path is None:
+        return None
+    vtree = read_vtree(path)[0]
+    if vtree.num_variables != count:
+        raise ValueError(f"{path} has {vtree.num_variables} variables, but the rules have {count}")
+    return vtree.with_variables(rules.numbering, count)

@@ -1,0 +1,1 @@
+"""The losses and the layers, as plain `torch.nn.Module`s."""
