@@ -30,3 +30,6 @@ from .nn.layer import hidden_tree as hidden_tree
 from .nn.losses import ApproximateSemanticLoss as ApproximateSemanticLoss
 from .nn.losses import EntropyLoss as EntropyLoss
 from .nn.losses import SemanticLoss as SemanticLoss
+from .nn.taxonomy_layer import TaxonomyLayer as TaxonomyLayer
+from .training.images import load_images as load_images
+from .training.predict import predict as predict

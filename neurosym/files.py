@@ -9,6 +9,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from neurosym.errors import FormatError
 
@@ -29,6 +30,15 @@ def read_text(path: PathLike, errors: str = "strict") -> str:
         raise FormatError(f"{path}: not UTF-8 text ({error.reason}); save it as UTF-8") from None
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise FormatError(f"{path}: not a whole gzip file ({error})") from None
+
+
+def read_yaml(path: PathLike) -> Any:
+    import yaml
+
+    try:
+        return yaml.safe_load(read_text(path))
+    except (yaml.YAMLError, RecursionError) as error:
+        raise FormatError(f"{path}: not valid YAML: {error}") from None
 
 
 def suffix_of(path: PathLike) -> str:

@@ -128,25 +128,32 @@ class CircuitDistribution(Distribution):
         return values[:k], log_probs[:k]
 
     def decode(self) -> Tensor:
-        """A valid state, `(*batch, outputs)`: the `mode` if that is tractable, else the best of a search.
-
-        The search scores each component's best choices of edges, and the state closest to the marginals.
-        """
+        """A valid state, `(*batch, outputs)`: the `mode` if that is tractable, else the best of `candidates`."""
         if self.parameters.mixing is None and self.circuit.deterministic:
             return self.mode
+        finite, states = self._finite(), self.candidates()
+        scores = torch.stack([finite.condition(state).log_partition for state in states])
+        return states.take_along_dim(scores.argmax(0)[None, ..., None], 0)[0]
+
+    def candidates(self) -> Tensor:
+        """Likely valid states, `(candidates, *batch, outputs)`, with repeats.
+
+        They are each component's best choices of edges, and the state closest to the marginals.
+        """
         finite, variables = self._finite(), self.circuit.num_variables
         factors, marginals = finite._factors(), finite._marginals()
-        states = engine.best_states(self.circuit, factors, DECODE_CANDIDATES)[1]
         if self.parameters.mixing is not None:
             marginals = marginals.unsqueeze(-2).expand(*self._rows, variables)
         agreement = engine.Factors(2 * marginals.reshape(-1, variables) - 1, None, factors.evidence)
+        scores, states = engine.best_states(self.circuit, factors, DECODE_CANDIDATES)
         states = torch.cat([states, engine.best_state(self.circuit, agreement)[1][None]])
-        states = states.view(len(states), *self._rows, variables)
         if self.parameters.mixing is not None:
-            states = states.movedim(-2, 1).flatten(0, 1)
-        scores = torch.stack([finite._observe(state).log_partition for state in states])
-        score, best = scores.max(0)
-        return self._values(states.take_along_dim(best[None, ..., None], 0).view(-1, variables), score)
+            states = (
+                states.view(len(states), self.batch_shape.numel(), self._rows[-1], variables)
+                .movedim(2, 1)
+                .flatten(0, 1)
+            )
+        return self._values(states, finite._mix(scores[0])[0])
 
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:  # type: ignore[override]
         """Exact samples, `(*sample_shape, *batch, outputs)`."""

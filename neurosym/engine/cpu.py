@@ -1,10 +1,6 @@
 """The CPU backend: it assigns slots, keeps workspaces and hands tiles of rows to threads."""
 
-import os
 import threading
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
-from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,11 +12,11 @@ from neurosym.circuit.jit import jit
 from neurosym.engine.backend import Factors
 from neurosym.engine.cpu_kernels import Matrix, flow_kernel, state_kernel, tangent_kernel, workspace_vectors
 from neurosym.engine.schedule import Schedule
+from neurosym.engine.threads import run_all, split_rows
 
-_VECTOR_BYTES = int(os.environ.get("VB", 64))
+_VECTOR_BYTES = 64
 _WORKSPACE_BYTES = 1 << 30  # for each thread; past it, rows go one at a time
 _SINGLE_ROW_EDGES = 20_000  # below it, one row is no faster alone than in a tile
-_WORK_PER_THREAD = int(os.environ.get("WPT", 500_000))  # edges times rows that repay waking a thread
 
 
 class _Program(NamedTuple):
@@ -66,7 +62,7 @@ def _assign_slots(starts: Indices, edges: Indices, one: int, slots: Indices, spa
 
 
 class _Workspace(threading.local):
-    """Memory that a thread keeps between calls, since fresh pages cost more than the passes do."""
+    """Memory that a calling thread keeps between calls, since fresh pages cost more than the passes do."""
 
     memory = np.empty(0, np.uint8)
 
@@ -81,32 +77,6 @@ class _Workspace(threading.local):
 _workspace = _Workspace()
 
 
-@cache
-def _pool(process: int) -> ThreadPoolExecutor:
-    """One pool for each process, as threads do not survive a fork.
-
-    numba's own threads abort the process after a fork or under concurrent calls.
-    """
-    return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="neurosym")
-
-
-def share_rows(work: Callable[[int, int], None], rows: int, edges: int, tile: int = 1) -> None:
-    """Call `work(first_row, end_row)` over all rows, on as many of torch's threads as the job repays."""
-    tiles = -(-rows // tile)
-    threads = min(tiles, rows * edges // _WORK_PER_THREAD, torch.get_num_threads())
-    if threads <= 1:
-        return work(0, rows)
-    step = -(-tiles // threads) * tile
-    pool = _pool(os.getpid())
-    others = [pool.submit(work, first, min(first + step, rows)) for first in range(step, rows, step)]
-    try:
-        work(0, step)
-    finally:
-        wait(others)
-    for other in others:
-        other.result()
-
-
 def _launch(kernel: Any, schedule: Schedule, factors: Factors, tapes: int, *arguments: Any) -> Tensor:
     """Run a kernel that needs this many tapes, and return the root's log-value."""
     program, template, edges = _program(schedule), factors.template(), len(schedule.edges)
@@ -117,11 +87,13 @@ def _launch(kernel: Any, schedule: Schedule, factors: Factors, tapes: int, *argu
     alone = (rows == 1 and edges > _SINGLE_ROW_EDGES) or vectors * _VECTOR_BYTES > _WORKSPACE_BYTES
     lanes = (0,) * (1 if alone else _VECTOR_BYTES // log_value.itemsize)
 
-    def work(first_row: int, end_row: int) -> None:
-        workspace = _workspace.take(vectors * len(lanes) * log_value.itemsize, dtype)
-        kernel(program.code, workspace, lanes, first_row, end_row, inputs, log_value, *arguments)
+    parts, size = split_rows(rows, edges + 2 * schedule.one, len(lanes)), vectors * len(lanes)
+    workspace = _workspace.take(len(parts) * size * log_value.itemsize, dtype)
 
-    share_rows(work, rows, edges + 2 * schedule.one, len(lanes))
+    def work(part: int) -> None:
+        kernel(program.code, workspace[part * size :], lanes, *parts[part], inputs, log_value, *arguments)
+
+    run_all(work, len(parts))
     return torch.from_numpy(log_value)
 
 

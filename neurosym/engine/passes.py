@@ -57,6 +57,8 @@ def _constants(circuit: Circuit, factors: Factors) -> Factors:
 def _check(circuit: Circuit, factors: Factors) -> None:
     """Kernels trust the shapes, so they are checked here."""
     template = factors.template()
+    if template.dtype != torch.float32 and template.dtype != torch.float64:
+        raise ValueError(f"factors must be float32 or float64, got {template.dtype}")
     widths = (circuit.one, circuit.num_weights, circuit.num_variables)
     for name, matrix, width in zip(("leaves", "weights", "evidence"), factors, widths, strict=True):
         if matrix is None:

@@ -13,10 +13,10 @@ from torch import Tensor
 from neurosym.circuit.circuit import Indices
 from neurosym.circuit.jit import jit
 from neurosym.engine.backend import Factors
-from neurosym.engine.cpu import share_rows
 from neurosym.engine.cpu_kernels import Matrix
 from neurosym.engine.levelwise import fill_factors
 from neurosym.engine.schedule import Schedule
+from neurosym.engine.threads import run_all, split_rows
 
 
 def best_states(schedule: Schedule, factors: Factors, k: int) -> tuple[Tensor, Tensor]:
@@ -31,8 +31,8 @@ def best_states(schedule: Schedule, factors: Factors, k: int) -> tuple[Tensor, T
     scores = torch.full((k, rows), -math.inf, dtype=torch.float64)
     states = torch.zeros((k, rows, schedule.num_leaves // 2), dtype=torch.uint8)
     arrays = (schedule.starts, schedule.edges, given.numpy(), scores.numpy(), states.numpy())
-    work = 16 * (len(schedule.edges) + k * schedule.num_leaves)
-    share_rows(lambda first, end: _search(*arrays, first, end), rows, work)
+    parts = split_rows(rows, 16 * (len(schedule.edges) + k * schedule.num_leaves))
+    run_all(lambda part: _search(*arrays, *parts[part]), len(parts))
     states = states.where(scores[..., None] > -math.inf, states[:1])
     return scores.where(defined, math.nan).to(template), states.to(template)
 

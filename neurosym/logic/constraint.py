@@ -14,7 +14,7 @@ from neurosym.compiler.sdd import read_sdd, read_vtree
 from neurosym.errors import FormatError
 from neurosym.files import PathLike, write_file
 from neurosym.logic.rules import Rules, split_variables
-from neurosym.logic.variables import Variables, name_list, unknown_name
+from neurosym.logic.variables import Variables, unknown_name
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -180,18 +180,13 @@ class Constraint(Variables):
 
     def reorder(self, outputs: Iterable[str], inputs: Iterable[str] | None = None) -> "Constraint":
         """The same constraint with these columns. New names are left free, and a name may change sides."""
-        outputs = name_list(outputs)
-        inputs = sorted(set(self.inputs) - set(outputs), key=self.inputs.index) if inputs is None else inputs
-        variables = Variables(outputs, inputs)
-        columns = {name: column for column, name in enumerate(variables.names)}
-        if missing := [name for name in self.names if name not in columns]:
-            raise ValueError(f"the new order leaves out {missing[0]!r}")
-        places, source = [columns[name] for name in self.names], self.source
-        if isinstance(source, Formula):
-            moved = Formula(len(columns) + source.num_auxiliary, source.num_auxiliary)
-            hidden = range(len(columns), moved.num_variables)
-            moved.rules, source = moved.include(source, [v + 1 for v in (*places, *hidden)]), moved
-        return Constraint(self.circuit.with_variables(places, len(columns)), variables, source)
+        variables, places = self.rearranged(outputs, inputs)
+        source = (
+            self.source
+            if isinstance(self.source, str)
+            else self.rules.reorder(variables.outputs, variables.inputs).formula
+        )
+        return Constraint(self.circuit.with_variables(places, len(variables.names)), variables, source)
 
     def __and__(self, other: "Constraint") -> "Constraint":
         return all_of([self, other]) if isinstance(other, Constraint) else NotImplemented

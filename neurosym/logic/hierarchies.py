@@ -17,10 +17,10 @@ from neurosym.logic.variables import Variables
 Parents = Mapping[str, Iterable[str] | str | None]
 
 
-class Taxonomy(Variables):
-    """Labels in column order, each after its parents, and otherwise in order of first mention."""
+class Taxonomy(Rules):
+    """A hierarchy's rules, not compiled. Labels come after their parents, and otherwise as first mentioned."""
 
-    def __init__(self, parents: Parents) -> None:
+    def __init__(self, parents: Parents, exclusive: bool = False) -> None:
         named = {
             label: [above] if isinstance(above, str) else list(above or ())
             for label, above in parents.items()
@@ -36,8 +36,9 @@ class Taxonomy(Variables):
                 pending += reversed(waiting)
             else:
                 columns.setdefault(pending.pop(), len(columns))
-        super().__init__(columns)
         self.parents = [sorted({columns[above] for above in named.get(label, ())}) for label in columns]
+        variables = Variables(columns)
+        super().__init__(self._formula(variables.outputs, exclusive), variables)
 
     def children(self) -> list[list[int]]:
         """Each label's children. One more entry, at the end, has the top labels."""
@@ -47,8 +48,8 @@ class Taxonomy(Variables):
                 children[parent].append(label)
         return children
 
-    def rules(self, exclusive: bool = False) -> Rules:
-        formula, names = Formula(len(self.outputs)), self.outputs
+    def _formula(self, names: list[str], exclusive: bool) -> Formula:
+        formula = Formula(len(names))
         for label, parents in enumerate(self.parents):
             formula.rules += [
                 (f"{names[label]} -> {names[p]}", formula.any_of([-label - 1, p + 1])) for p in parents
@@ -61,7 +62,7 @@ class Taxonomy(Variables):
                     else "at most one top label"
                 )
                 formula.rules.append((text, formula.count(0, 1, [label + 1 for label in siblings])))
-        return Rules(formula, self)
+        return formula
 
 
 def hierarchy(parents: Parents, *, exclusive: bool = False, **limits: Unpack[LimitOptions]) -> Constraint:
@@ -70,17 +71,15 @@ def hierarchy(parents: Parents, *, exclusive: bool = False, **limits: Unpack[Lim
     >>> hierarchy({"cat": ["animal"], "dog": ["animal"]}).outputs
     ['animal', 'cat', 'dog']
     """
-    taxonomy = Taxonomy(parents)
-    rules = taxonomy.rules(exclusive)
-    budget = Limits(**limits)
+    taxonomy, budget = Taxonomy(parents, exclusive), Limits(**limits)
     if all(len(above) <= 1 for above in taxonomy.parents):
-        return Constraint(_tree_circuit(taxonomy.children(), exclusive, budget), rules, rules.formula)
+        return Constraint(_tree_circuit(taxonomy.children(), exclusive, budget), taxonomy, taxonomy.formula)
     edges = [(label, parent) for label, above in enumerate(taxonomy.parents) for parent in above]
     order = eliminate(len(taxonomy.outputs), edges, budget)
     if exclusive or max(len(near) for _, near in order) <= NARROW:  # An SDD is structured, unlike the search.
-        return Constraint.compile(rules, **limits)
+        return Constraint.compile(taxonomy, **limits)
     circuit = cached(["dag", taxonomy.parents], budget, lambda: closed_sets(taxonomy.parents, order, budget))
-    return Constraint(circuit, rules, rules.formula)
+    return Constraint(circuit, taxonomy, taxonomy.formula)
 
 
 def _tree_circuit(children: list[list[int]], exclusive: bool, limits: Limits) -> Circuit:

@@ -3,10 +3,10 @@
 import inspect
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Unpack
 
 from neurosym.errors import FormatError
-from neurosym.files import PathLike, read_text, suffix_of
+from neurosym.files import PathLike, read_text, read_yaml, suffix_of
 from neurosym.logic import counting, paths
 from neurosym.logic.constraint import CompileOptions, Constraint, LimitOptions
 from neurosym.logic.hierarchies import Taxonomy, hierarchy
@@ -34,7 +34,7 @@ def read_rules(path: PathLike, inputs: Sequence[str | int] = (), exclusive: bool
         return Rules.from_dimacs(path, inputs=_numbers(inputs))
     if suffix in _TEXT:
         return Rules.parse(read_text(path), inputs=[str(name) for name in inputs], source=str(path))
-    return Taxonomy(read_taxonomy(path)).rules(exclusive) if suffix in _TAXONOMY else None
+    return Taxonomy(read_taxonomy(path), exclusive) if suffix in _TAXONOMY else None
 
 
 def read_constraint(
@@ -71,12 +71,7 @@ def _numbers(inputs: Sequence[str | int]) -> list[int]:
 
 
 def _from_builder(path: PathLike, limits: LimitOptions) -> Constraint:
-    import yaml
-
-    try:
-        document: Any = yaml.safe_load(read_text(path))
-    except (yaml.YAMLError, RecursionError) as error:
-        raise FormatError(f"{path}: not valid YAML: {error}") from None
+    document = read_yaml(path)
     if not (isinstance(document, dict) and len(document) == 1 and set(document) <= set(_BUILDERS)):
         raise FormatError(
             f"{path}: expected one builder ({', '.join(_BUILDERS)}) with its arguments below it"

@@ -100,6 +100,13 @@ class Rules(Variables):
             formula.rules.append((f"{place}: {text}", formula.any_of(literals)))
         return cls(formula, variables, columns)
 
+    def reorder(self, outputs: Iterable[str], inputs: Iterable[str] | None = None) -> "Rules":
+        variables, places = self.rearranged(outputs, inputs)
+        formula = Formula(len(variables.names) + self.formula.num_auxiliary, self.formula.num_auxiliary)
+        hidden = range(formula.num_visible, formula.num_variables)
+        formula.rules = formula.include(self.formula, [v + 1 for v in (*places, *hidden)])
+        return Rules(formula, variables)
+
     def check_satisfiable(self, limits: Limits) -> None:
         from neurosym.logic.sat import Reasoner
 

@@ -25,6 +25,19 @@ class Variables:
     def names(self) -> list[str]:
         return self.outputs + self.inputs
 
+    def rearranged(
+        self, outputs: Iterable[str], inputs: Iterable[str] | None
+    ) -> tuple["Variables", list[int]]:
+        """New columns, and each present variable's place among them."""
+        outputs = name_list(outputs)
+        variables = Variables(
+            outputs, [x for x in self.inputs if x not in outputs] if inputs is None else inputs
+        )
+        columns = {name: column for column, name in enumerate(variables.names)}
+        if missing := [name for name in self.names if name not in columns]:
+            raise ValueError(f"the new order leaves out {missing[0]!r}")
+        return variables, [columns[name] for name in self.names]
+
     def check_outputs(self, values: "Tensor", what: str) -> None:
         check_width(values, len(self.outputs), what, "outputs")
 

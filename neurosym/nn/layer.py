@@ -30,6 +30,13 @@ def hidden_tree(constraint: Constraint, latents: int = 4) -> Circuit:
     return latent_tree(Vtree.of(constraint.circuit), latents)
 
 
+def last_bias(gate: nn.Module, width: int) -> Tensor:
+    linear = [module for module in gate.modules() if isinstance(module, nn.Linear)]
+    if not linear or linear[-1].bias is None or linear[-1].out_features != width:
+        raise ValueError("init_bias needs a network that ends in a linear layer with a bias")
+    return linear[-1].bias
+
+
 class SemanticProbabilisticLayer(nn.Module):
     """A head whose distribution `q(y | x) c(x, y) / Z(x)` gives invalid outputs no mass (Ahmed et al., 2022).
 
@@ -134,7 +141,7 @@ class SemanticProbabilisticLayer(nn.Module):
 
         With weights, these are the frequencies of each choice among the rows that reach it.
         """
-        bias = [module for module in self.gate.modules() if isinstance(module, nn.Linear)][-1].bias
+        bias = last_bias(self.gate, self.gate_width)
         like = widen(bias)
         bits = self.encoding.bits(torch.as_tensor(y), like)
         evidence = self.constraint.assignment(bits, given).to(like).reshape(-1, self.circuit.num_variables)

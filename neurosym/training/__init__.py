@@ -1,0 +1,1 @@
+"""Configured experiments: tasks, one LightningModule for all methods, and prediction from checkpoints."""

@@ -1,0 +1,104 @@
+"""The settings that all tasks share. Each task adds a `data` section, and its own defaults."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Method = Literal["independent", "semantic_loss", "spl"]
+
+
+@dataclass
+class ModelConfig:
+    """The network and its head.
+
+    Args:
+        hidden: Widths of the hidden layers.
+        dropout: Dropout after each hidden layer.
+        noise: Standard deviation of the noise added to the scaled features in training.
+        q: The SPL's distribution. `parents` needs a hierarchy, and compiles nothing.
+        components: Mixture components.
+        replicas: Copies of the circuit's nodes, for `q=local`.
+        latents: Hidden states, for `q=hidden_tree`.
+        ensemble: Networks to train side by side and average.
+        init_bias: Start the last bias at the label frequencies.
+        class_path: Your own `nn.Module`, built as `Class(in_features, out_features, **init_args)`.
+        init_args: Its further arguments.
+    """
+
+    hidden: list[int] = field(default_factory=lambda: [256, 256])
+    dropout: float = 0.0
+    noise: float = 0.0
+    q: Literal["independent", "local", "hidden_tree", "parents"] | None = None
+    components: int = 1
+    replicas: int = 1
+    latents: int = 4
+    ensemble: int = 1
+    init_bias: bool = True
+    class_path: str | None = None
+    init_args: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class LossConfig:
+    """Terms beside the supervised loss, which is summed over a row's outputs.
+
+    Args:
+        semantic: Weight of the semantic loss, for that method.
+        entropy: Weight of the entropy given the constraint, for any method.
+        in_parts: Approximate the semantic loss in parts and decode with MaxSAT, for rules too large to compile.
+    """
+
+    semantic: float = 0.5
+    entropy: float = 0.0
+    in_parts: bool = False
+
+
+@dataclass
+class TrainerConfig:
+    """AdamW with a one-cycle schedule.
+
+    Args:
+        epochs: Passes over the training rows.
+        batch_size: Rows in each step.
+        lr: The peak learning rate.
+        weight_decay: AdamW's decay.
+        refit: Train on the validation rows too, once the settings are chosen.
+        test: Score the test rows. Turn it off while choosing settings.
+        accelerator: Lightning's accelerator; `auto` takes a GPU if there is one.
+        devices: Processes for data-parallel training.
+        precision: Lightning's precision.
+    """
+
+    epochs: int = 50
+    batch_size: int = 128
+    lr: float = 3e-3
+    weight_decay: float = 0.01
+    refit: bool = False
+    test: bool = True
+    accelerator: str = "auto"
+    devices: int = 1
+    precision: Literal["32-true", "bf16-mixed", "16-mixed"] = "32-true"
+
+
+@dataclass
+class Config:
+    task: str
+    data: Any
+    method: Method = "spl"
+    seed: int = 0
+    model: ModelConfig = field(default_factory=ModelConfig)
+    loss: LossConfig = field(default_factory=LossConfig)
+    trainer: TrainerConfig = field(default_factory=TrainerConfig)
+
+    def __post_init__(self) -> None:
+        model, trainer = self.model, self.trainer
+        counts = {
+            "trainer.epochs": trainer.epochs,
+            "trainer.batch_size": trainer.batch_size,
+            "trainer.lr": trainer.lr,
+        }
+        counts |= {"model.ensemble": model.ensemble, "model.hidden": min(model.hidden, default=1)}
+        for key, value in counts.items():
+            if not value > 0:
+                raise ValueError(f"{key} must be positive, got {value}")
+        if self.loss.in_parts and (self.method == "spl" or self.loss.entropy):
+            raise ValueError("loss.in_parts goes with --method=semantic_loss, and without loss.entropy")

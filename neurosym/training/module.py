@@ -1,0 +1,232 @@
+"""One LightningModule for all three methods."""
+
+import dataclasses
+import json
+import math
+from typing import Any
+
+import pytorch_lightning as pl
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import binary_cross_entropy_with_logits
+
+from neurosym.compiler.formula import Formula
+from neurosym.distributions.constrained import ConstrainedBernoulli
+from neurosym.errors import FormatError, IntractableError
+from neurosym.files import PathLike
+from neurosym.logic.constraint import Constraint
+from neurosym.logic.parts import ConstraintParts
+from neurosym.logic.rules import Rules
+from neurosym.logic.variables import Variables
+from neurosym.nn.layer import SemanticProbabilisticLayer, hidden_tree, last_bias
+from neurosym.nn.losses import ApproximateSemanticLoss, SemanticLoss
+from neurosym.nn.taxonomy_layer import TaxonomyDistribution, TaxonomyLayer
+from neurosym.training.config import Config, LossConfig, ModelConfig, TrainerConfig
+from neurosym.training.features import Scaler
+from neurosym.training.networks import own_network
+from neurosym.training.parsing import task_named
+from neurosym.training.task import Layout, Split
+
+CHECKPOINT_VERSION = 1
+_ROWS_AT_ONCE = 512
+
+
+def needs_circuit(config: Config) -> bool:
+    if config.method == "spl":
+        return config.model.q != "parents"
+    return config.loss.entropy != 0 or (config.method == "semantic_loss" and not config.loss.in_parts)
+
+
+class RuleModule(pl.LightningModule):
+    """An ensemble, usually of one, of networks that emit logits or end in a layer that keeps the rules."""
+
+    def __init__(self, config: Config, layout: Layout, rules: Constraint | Rules) -> None:
+        super().__init__()
+        self.config, self.layout, self.rules = config, layout, rules
+        self.scaler = nn.Identity() if layout.schema is None else Scaler(layout.shape[0])
+        self.members = nn.ModuleList(self._member() for _ in range(config.model.ensemble))
+        self.semantic: nn.Module | None = None
+
+    def _member(self) -> nn.Module:
+        model, rules, features = self.config.model, self.rules, math.prod(self.layout.shape)
+
+        def network(width: int) -> nn.Module:
+            if model.class_path:
+                return own_network(model.class_path, model, features, width)
+            return task_named(self.config.task).network(model, self.layout.shape, width)
+
+        if self.config.method != "spl":
+            return network(len(rules.outputs))
+        if model.q == "parents":
+            if self.layout.parents is None:
+                raise ValueError("model.q=parents needs rules that are a plain hierarchy")
+            return TaxonomyLayer(features, self.layout.parents, gate=network)
+        assert isinstance(rules, Constraint)
+        q = hidden_tree(rules, model.latents) if model.q == "hidden_tree" else model.q or "independent"
+        return SemanticProbabilisticLayer(
+            features, rules, model.components, q=q, replicas=model.replicas, gate=network
+        )
+
+    def prepare(self, train: Split) -> None:
+        """All that only training needs: feature statistics, first biases and the semantic loss."""
+        if isinstance(self.scaler, Scaler):
+            self.scaler.fit(train.x)
+        if self.config.method == "semantic_loss" and self.config.loss.in_parts:
+            rules = self.rules.rules if isinstance(self.rules, Constraint) else self.rules
+            self.semantic = ApproximateSemanticLoss(ConstraintParts(rules))
+        elif self.config.method == "semantic_loss":
+            assert isinstance(self.rules, Constraint)
+            self.semantic = SemanticLoss(self.rules)
+        for member in (
+            self.members if self.config.model.init_bias and not self.config.model.class_path else ()
+        ):
+            if isinstance(member, SemanticProbabilisticLayer):
+                member.init_bias(train.y, self.given(train.x))
+            elif isinstance(member, TaxonomyLayer):
+                member.init_bias(train.y)
+            else:
+                on, off = (train.y.eq(bit).sum(0).add(0.5).log() for bit in (1, 0))
+                last_bias(member, len(on)).data.copy_(on - off)
+
+    def given(self, x: Tensor) -> Tensor | None:
+        return x[:, self.layout.given] if self.layout.given else None
+
+    def forward(self, x: Tensor) -> list[Any]:
+        """Each member's logits or, for the SPL, distribution."""
+        features, given = self.scaler(x), self.given(x)
+        if not isinstance(self.members[0], SemanticProbabilisticLayer):
+            return [member(features) for member in self.members]
+        return [self._restricted(member(features, given), x) for member in self.members]
+
+    def _restricted(self, dist: Any, x: Tensor) -> Any:
+        return (
+            dist.condition(torch.where(x[:, self.layout.allowed] == 0, 0, math.nan))
+            if self.layout.allowed
+            else dist
+        )
+
+    def without_forbidden(self, logits: Tensor, x: Tensor) -> Tensor:
+        return (
+            logits.masked_fill(x[:, self.layout.allowed] == 0, -math.inf) if self.layout.allowed else logits
+        )
+
+    def training_step(self, batch: Split, index: int) -> Tensor:
+        return torch.stack([self._loss(output, batch) for output in self(batch.x)]).mean()
+
+    def _loss(self, output: Any, batch: Split) -> Tensor:
+        weights, given = self.config.loss, self.given(batch.x)
+        if self.config.method == "spl":
+            loss = -output.log_prob(batch.y).mean()
+            return loss + weights.entropy * output.entropy().mean() if weights.entropy else loss
+        self.rules.check_outputs(output, "the network's output")
+        known = (~batch.y.isnan()).float()
+        loss = binary_cross_entropy_with_logits(output, batch.y.nan_to_num(), known, reduction="sum") / len(
+            output
+        )
+        output = self.without_forbidden(output, batch.x)
+        if self.semantic is not None:
+            loss = loss + weights.semantic * self.semantic(output, given)
+        if weights.entropy:
+            assert isinstance(self.rules, Constraint)
+            loss = loss + weights.entropy * ConstrainedBernoulli(self.rules, output, given).entropy().mean()
+        return loss
+
+    def configure_optimizers(self) -> Any:
+        settings = self.config.trainer
+        optimizer = torch.optim.AdamW(
+            self.parameters(), settings.lr, weight_decay=settings.weight_decay, fused=True
+        )
+        steps = int(self.trainer.estimated_stepping_batches)
+        schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, settings.lr, total_steps=steps)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
+
+    @torch.no_grad()
+    def predict(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """States and marginal probabilities, both `(rows, outputs)` on the CPU."""
+        was_training = self.training
+        self.eval()
+        pieces = [self._predict(piece.to(self.device)) for piece in x.split(_ROWS_AT_ONCE)]
+        self.train(was_training)
+        states, probabilities = (torch.cat(parts).cpu() for parts in zip(*pieces, strict=True))
+        return states, probabilities
+
+    def _predict(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        outputs = self(x)
+        if self.config.method != "spl":
+            probabilities = torch.stack(outputs).float().sigmoid().mean(0)
+            if self.config.loss.in_parts:
+                rules = self.rules.rules if isinstance(self.rules, Constraint) else self.rules
+                return rules.decode(torch.stack(outputs).float().mean(0), self.given(x)), probabilities
+            return (probabilities > 0.5).float(), probabilities
+        probabilities = torch.stack([dist.mean for dist in outputs]).mean(0)
+        candidates = torch.cat([self._candidates(dist) for dist in outputs])
+        if len(candidates) == 1:
+            return candidates[0], probabilities
+        scores = torch.stack(
+            [torch.stack([dist.log_prob(y) for dist in outputs]).logsumexp(0) for y in candidates]
+        )
+        if self.layout.nonempty:
+            scores = scores.masked_fill(candidates.sum(-1) == 0, -math.inf)
+        return candidates[scores.argmax(0), torch.arange(len(x))], probabilities
+
+    def _candidates(self, dist: Any) -> Tensor:
+        """Good valid states `(candidates, rows, outputs)`, of which one has a label if that is wanted."""
+        if isinstance(dist, TaxonomyDistribution):
+            return dist.candidates()
+        if not self.layout.nonempty and len(self.members) == 1:
+            return dist.decode()[None]
+        try:
+            return dist.topk(3)[0]
+        except IntractableError:
+            return dist.candidates()
+
+    def consistent(self, x: Tensor, states: Tensor) -> Tensor:
+        valid = self.rules.satisfied(states, self.given(x))
+        return valid & (states <= x[:, self.layout.allowed]).all(1) if self.layout.allowed else valid
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        about = {
+            "version": CHECKPOINT_VERSION,
+            "config": dataclasses.asdict(self.config),
+            "layout": dataclasses.asdict(self.layout),
+        }
+        if isinstance(self.rules, Constraint):
+            checkpoint["constraint"] = torch.frombuffer(bytearray(self.rules.to_bytes()), dtype=torch.uint8)
+        else:
+            about["rules"] = [self.rules.formula.to_json(), self.rules.outputs, self.rules.inputs]
+        checkpoint["neurosym"] = json.dumps(about)
+
+    @classmethod
+    def load(cls, path: PathLike, class_path: str | None = None) -> "RuleModule":
+        """A run's checkpoint. A file never names code to run: `class_path` must repeat a network's own."""
+        try:
+            checkpoint = torch.load(path, "cpu", weights_only=True)
+            about = json.loads(checkpoint["neurosym"])
+        except FileNotFoundError:
+            raise
+        except Exception as error:  # The unpickler fails in many ways.
+            raise FormatError(
+                f"{path}: not a checkpoint of `neurosym run` ({type(error).__name__})"
+            ) from None
+        if about["version"] > CHECKPOINT_VERSION:
+            raise FormatError(f"{path}: checkpoint version {about['version']} needs a newer neurosym")
+        sections = {"model": ModelConfig, "loss": LossConfig, "trainer": TrainerConfig}
+        config = Config(
+            **{
+                key: sections[key](**value) if key in sections else value
+                for key, value in about["config"].items()
+            }
+        )
+        if config.model.class_path not in (None, class_path):
+            raise ValueError(
+                f"{path} holds the network {config.model.class_path}. To let it be imported, pass that as class_path "
+                "(--class_path on the command line)"
+            )
+        if "rules" in about:
+            formula, *names = about["rules"]
+            rules: Constraint | Rules = Rules(Formula.from_json(formula), Variables(*names))
+        else:
+            rules = Constraint.from_bytes(checkpoint["constraint"].numpy().tobytes(), path)
+        module = cls(config, Layout(**about["layout"]), rules)
+        module.load_state_dict(checkpoint["state_dict"])
+        return module.eval()

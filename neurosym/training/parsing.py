@@ -1,0 +1,62 @@
+"""From a task's name or a YAML file, and `--section.key=value` overrides, to a `Config`."""
+
+import dataclasses
+import importlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import jsonargparse
+import yaml
+
+from neurosym.errors import FormatError
+from neurosym.files import read_yaml
+from neurosym.training.config import Config, Method
+
+if TYPE_CHECKING:
+    from neurosym.training.task import Task
+
+TASKS = ("grid", "hmc", "sushi", "terrain", "semi_supervised", "custom")
+
+
+def task_named(name: str) -> "Task":
+    if name not in TASKS:
+        raise ValueError(f"unknown task {name!r}: give a YAML file, or one of {', '.join(TASKS)}")
+    return importlib.import_module(f"neurosym.training.tasks.{name}").TASK
+
+
+def resolve(target: str, overrides: Sequence[str] = ()) -> Config:
+    """The task's defaults, then the file's settings, then the overrides."""
+    settings: Any = {"task": target}
+    if target not in TASKS and (target.lower().endswith((".yaml", ".yml")) or Path(target).is_file()):
+        settings = read_yaml(target)
+        if not isinstance(settings, dict) or "task" not in settings:
+            raise FormatError(f"{target}: a config needs a `task:` line, with one of {', '.join(TASKS)}")
+    name = settings.pop("task")
+    task = task_named(name)
+    parser = jsonargparse.ArgumentParser(
+        prog=f"neurosym run {name}", description=task.__doc__, exit_on_error=False
+    )
+    parser.add_argument("--method", type=Method, default="spl")
+    parser.add_argument("--seed", type=int, default=0)
+    for section, kind in task.sections.items():
+        parser.add_class_arguments(kind, section)
+    parser.set_defaults(task.defaults)
+    try:
+        values = parser.parse_object(settings)
+    except jsonargparse.ArgumentError as error:
+        raise FormatError(f"{target}: {error}") from None
+    try:
+        chosen = parser.parse_args(list(overrides), values).as_dict()
+    except jsonargparse.ArgumentError as error:
+        raise ValueError(f"{error}. `neurosym run {name} --help` lists the settings") from None
+    sections = {section: kind(**chosen[section]) for section, kind in task.sections.items()}
+    return Config(name, method=chosen["method"], seed=chosen["seed"], **sections)
+
+
+def to_yaml(config: Config) -> str:
+    """A file that `resolve` turns back into the same config."""
+    unused = {"model", "loss", "trainer"} - set(task_named(config.task).sections)
+    return yaml.safe_dump(
+        {k: v for k, v in dataclasses.asdict(config).items() if k not in unused}, sort_keys=False
+    )

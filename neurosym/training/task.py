@@ -1,0 +1,89 @@
+"""What a task provides: its data, its rules, its network and its own metrics."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from neurosym.logic.constraint import Constraint
+from neurosym.logic.rules import Rules
+from neurosym.training.config import Config, LossConfig, ModelConfig, TrainerConfig
+from neurosym.training.features import Schema
+from neurosym.training.networks import mlp
+
+
+class Split(NamedTuple):
+    """Features; labels `(rows, outputs)` with NaN for unknown; and what the task's own metrics need."""
+
+    x: Tensor
+    y: Tensor
+    extra: Tensor | None = None
+
+    def take(self, rows: Any) -> "Split":
+        rows = torch.as_tensor(rows, dtype=torch.long)
+        return Split(self.x[rows], self.y[rows], None if self.extra is None else self.extra[rows])
+
+    def join(self, other: "Split") -> "Split":
+        return Split(torch.cat([self.x, other.x]), torch.cat([self.y, other.y]))
+
+    def cut(self, *fractions: float) -> list["Split"]:
+        """Parts that end at these fractions of a fixed shuffle, and the rest."""
+        order = np.random.RandomState(0).permutation(len(self.x))
+        return [self.take(part) for part in np.split(order, [int(end * len(order)) for end in fractions])]
+
+
+@dataclass
+class Layout:
+    """What a checkpoint needs, beside the config and the rules, to read new rows."""
+
+    shape: list[int]
+    schema: Schema | None = None  # for tables, whose features are then scaled
+    given: list[int] = field(default_factory=list)  # the features that are the constraint's inputs
+    allowed: list[int] = field(default_factory=list)  # for each output, a feature without which it is off
+    parents: dict[str, list[str]] | None = None  # if the rules are a plain hierarchy
+    nonempty: bool = False  # whether the SPL avoids predicting no label at all
+
+
+@dataclass
+class Problem:
+    layout: Layout
+    rules: Constraint | Rules
+    train: Split
+    valid: Split
+    test: Split
+    compile: Callable[[], Constraint] | None = None  # for `Rules`, if there is a faster way than CNF
+    epoch_rows: Sequence[int] | None = None  # the training rows of one epoch, if some repeat
+
+
+class Task:
+    #: The dataclass of each section of the config.
+    sections: ClassVar[dict[str, Any]] = {"model": ModelConfig, "loss": LossConfig, "trainer": TrainerConfig}
+    #: Settings that differ from the dataclasses' own, by dotted key.
+    defaults: ClassVar[dict[str, Any]] = {}
+
+    def load(self, config: Config) -> Problem:
+        raise NotImplementedError
+
+    def network(self, config: ModelConfig, shape: list[int], width: int) -> nn.Module:
+        """From a batch of features to `width` values for each row."""
+        return mlp(config, int(np.prod(shape)), width)
+
+    def metrics(
+        self, split: Split, outputs: list[str], states: Tensor, probabilities: Tensor, consistent: Tensor
+    ) -> dict[str, float]:
+        return {}
+
+    def draw(self, axes: Any, config: Config, x: Tensor, state: Tensor) -> None:
+        """Show one row's labels or prediction on matplotlib axes."""
+        raise NotImplementedError
+
+
+def flat_split(x: Any, y: Any) -> Split:
+    return Split(*(torch.tensor(np.asarray(values), dtype=torch.float32).flatten(1) for values in (x, y)))
+
+
+def numeric_layout(names: Sequence[str], **rest: Any) -> Layout:
+    return Layout([len(names)], dict.fromkeys(names), **rest)

@@ -1,0 +1,1 @@
+"""One file for each task of `neurosym run`. Each defines `TASK`."""

@@ -1,0 +1,135 @@
+"""Shortest paths on grids with missing edges (Xu et al., 2018)."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+from scipy.sparse import csr_array
+from scipy.sparse.csgraph import shortest_path
+from torch import Tensor
+
+from neurosym.errors import FormatError
+from neurosym.files import PathLike, read_text
+from neurosym.logic.paths import grid_edges, grid_path
+from neurosym.training.config import Config
+from neurosym.training.datasets import fetch
+from neurosym.training.task import Problem, Split, Task, flat_split, numeric_layout
+
+_PAIRS_PER_GRID = 5
+#: Removed edges, the two endpoints, and the edges of the path.
+Example = tuple[list[int], list[int], list[int]]
+
+
+@dataclass
+class GridData:
+    """Split 60/20/20 into training, validation and test rows.
+
+    Args:
+        rows: Rows of nodes.
+        cols: Columns of nodes.
+        examples: How many to generate, each with a third of the edges removed.
+        file: Read examples instead: a path, or `paper` for the published 4 by 4 set.
+        evidence: Also tell the constraint which edges are missing.
+    """
+
+    rows: int = 4
+    cols: int = 4
+    examples: int = 3000
+    file: str | None = None
+    evidence: bool = False
+
+
+class Grid(Task):
+    """Predict a shortest path from the edges that are present and the two endpoints."""
+
+    sections: ClassVar = {"data": GridData, **Task.sections}
+    defaults: ClassVar = {
+        "model.hidden": [128, 128],
+        "model.dropout": 0.1,
+        "trainer.epochs": 60,
+        "trainer.batch_size": 64,
+        "trainer.lr": 0.01,
+        "trainer.weight_decay": 0.1,
+    }
+
+    def load(self, config: Config) -> Problem:
+        data = config.data
+        constraint = grid_path(data.rows, data.cols)
+        edges, nodes = len(constraint.outputs), len(constraint.inputs)
+        if data.file is None:
+            examples = generate(data.rows, data.cols, data.examples)
+        else:
+            examples = read_examples(
+                fetch("grid", "test.data") if data.file == "paper" else data.file, edges, nodes
+            )
+        x, y = np.zeros((len(examples), edges + nodes)), np.zeros((len(examples), edges))
+        x[:, :edges] = 1
+        for row, (removed, ends, path) in enumerate(examples):
+            x[row, removed], x[row, [edges + end for end in ends]], y[row, path] = 0, 1, 1
+        layout = numeric_layout(
+            constraint.names,
+            given=list(range(edges, edges + nodes)),
+            allowed=list(range(edges * data.evidence)),
+        )
+        return Problem(layout, constraint, *flat_split(x, y).cut(0.6, 0.8))
+
+    def metrics(
+        self, split: Split, outputs: list[str], states: Tensor, probabilities: Tensor, consistent: Tensor
+    ) -> dict[str, float]:
+        open_edges = (states <= split.x[:, : len(outputs)]).all(1)
+        return {
+            "optimal": (consistent & open_edges & (states.sum(1) == split.y.sum(1))).double().mean().item()
+        }
+
+    def draw(self, axes: Any, config: Config, x: Tensor, state: Tensor) -> None:
+        cols, edges = config.data.cols, np.array(grid_edges(config.data.rows, config.data.cols))
+        for edge, present, on in zip(edges, x.tolist(), state.tolist(), strict=False):
+            if present or on:
+                color = "0.8" if not on else "C0" if present else "C3"
+                axes.plot(edge % cols, -(edge // cols), color=color, linewidth=4 if on else 1.5)
+        ends = np.flatnonzero(x[len(edges) :])
+        axes.plot(ends % cols, -(ends // cols), "ko")
+
+
+def generate(rows: int, cols: int, count: int) -> list[Example]:
+    rng, edges, nodes = np.random.default_rng(0), np.array(grid_edges(rows, cols)), rows * cols
+    numbers = {frozenset(edge): number for number, edge in enumerate(edges.tolist())}
+    examples: list[Example] = []
+    while len(examples) < count:
+        removed = rng.choice(len(edges), len(edges) // 3, replace=False)
+        kept = np.delete(edges, removed, 0)
+        graph = csr_array((np.ones(len(kept)), kept.T.astype(np.int32)), (nodes, nodes))
+        before = shortest_path(graph, directed=False, return_predecessors=True)[1]
+        for source, target in rng.permutation(np.argwhere(np.triu(before >= 0, 1)))[
+            :_PAIRS_PER_GRID
+        ].tolist():
+            path, node = [], target
+            while node != source:
+                path.append(numbers[frozenset((node, node := int(before[source, node])))])
+            examples.append((removed.tolist(), [source, target], path))
+    return examples[:count]
+
+
+def read_examples(path: PathLike, edges: int, nodes: int) -> list[Example]:
+    """Lines of `removed edges,endpoints,path[,other paths]`, with numbers joined by `-`."""
+
+    def numbers(field: str, limit: int) -> list[int]:
+        values = [int(word) for word in field.split("-")] if field.strip() else []
+        if max(values, default=0) >= limit:
+            raise ValueError(f"{max(values)} is outside a grid of {nodes} nodes and {edges} edges")
+        return values
+
+    examples = []
+    lines: Iterable[tuple[int, str]] = enumerate(read_text(path).split("\n"), 1)
+    for number, line in lines:
+        try:
+            if line.strip(", \t"):
+                removed, ends, first, *_ = line.split(",")
+                examples.append((numbers(removed, edges), numbers(ends, nodes), numbers(first, edges)))
+        except ValueError as error:
+            raise FormatError.at(path, number, f"expected 'removed edges,endpoints,path' ({error})") from None
+    return examples
+
+
+TASK = Grid()

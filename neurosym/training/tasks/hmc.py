@@ -1,0 +1,105 @@
+"""Hierarchical multi-label classification (Vens et al., 2008)."""
+
+import re
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+from torchmetrics.functional.classification import binary_average_precision
+
+from neurosym.files import PathLike
+from neurosym.logic.hierarchies import Taxonomy, hierarchy
+from neurosym.training.arff import read_arff
+from neurosym.training.config import Config
+from neurosym.training.datasets import fetch, published
+from neurosym.training.features import encode, infer_schema
+from neurosym.training.task import Layout, Problem, Split, Task
+
+#: The Gene Ontology's roots, which nearly every gene has.
+UNSCORED = {"GO0003674", "GO0005575", "GO0008150"}
+
+
+@dataclass
+class HmcData:
+    """Clus ARFF files. Without a validation file, 15% of the training rows serve.
+
+    Args:
+        name: A published set, such as eisen_FUN (the default), spo_GO, Diatoms, Enron or ImCLEF07A.
+        train: Your own training file, in place of a name.
+        valid: Your own validation file.
+        test: Your own test file.
+        exclusive: Allow at most one of any siblings.
+    """
+
+    name: str | None = None
+    train: str | None = None
+    valid: str | None = None
+    test: str | None = None
+    exclusive: bool = False
+
+
+class Hmc(Task):
+    """Predict labels that respect a tree or a DAG. `model.q` is `local` for trees and `parents` for DAGs."""
+
+    sections: ClassVar = {"data": HmcData, **Task.sections}
+    defaults: ClassVar = {
+        "model.hidden": [512, 512],
+        "model.dropout": 0.7,
+        "trainer.lr": 2e-3,
+        "trainer.refit": True,
+        "loss.semantic": 0.1,
+    }
+
+    def load(self, config: Config) -> Problem:
+        files = {split: read_arff(path) for split, path in _paths(config.data).items()}
+        first, exclusive = files["train"], config.data.exclusive
+        taxonomy, schema = (
+            Taxonomy(first.parents, exclusive),
+            infer_schema(first.features, first.features.frame.columns),
+        )
+        splits = {
+            name: Split(encode(file.features, schema), torch.from_numpy(file.label_matrix(taxonomy)))
+            for name, file in files.items()
+        }
+        train, valid = (splits["train"], splits["valid"]) if "valid" in splits else splits["train"].cut(0.85)
+        if config.model.q is None:
+            config.model.q = "local" if exclusive or max(map(len, taxonomy.parents)) <= 1 else "parents"
+        layout = Layout([train.x.shape[1]], schema, parents=None if exclusive else first.parents)
+        layout.nonempty = bool(train.y.any(1).all())
+        return Problem(
+            layout,
+            taxonomy,
+            train,
+            valid,
+            splits.get("test", valid.take([])),
+            lambda: hierarchy(first.parents, exclusive=exclusive),
+        )
+
+    def metrics(
+        self, split: Split, outputs: list[str], states: Tensor, probabilities: Tensor, consistent: Tensor
+    ) -> dict[str, float]:
+        scored = torch.tensor([name not in UNSCORED for name in outputs]) & ~split.y.isnan()
+        return {
+            "auprc": binary_average_precision(
+                probabilities[scored], split.y[scored].long(), validate_args=False
+            ).item()
+        }
+
+
+def _paths(data: HmcData) -> dict[str, PathLike]:
+    own = {split: path for split in ("train", "valid", "test") if (path := getattr(data, split))}
+    if own and (data.name or not data.train):
+        raise ValueError("give either data.name, or data.train with optional data.valid and data.test")
+    if own:
+        return own
+    sets: dict[str, dict[str, str]] = {}
+    for file in published("hmc"):
+        if parts := re.match(r"(.+?)(?:_corr)?[._](train|valid|test)", file, re.IGNORECASE):
+            sets.setdefault(parts[1], {})[parts[2].lower()] = file
+    if (name := data.name or "eisen_FUN") not in sets:
+        raise ValueError(f"data.name: unknown set {name!r}; the sets are {', '.join(sets)}")
+    return {split: fetch("hmc", file) for split, file in sets[name].items()}
+
+
+TASK = Hmc()

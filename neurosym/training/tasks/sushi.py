@@ -1,0 +1,87 @@
+"""Preference learning on Kamishima's sushi rankings (Shen et al., 2017; Xu et al., 2018)."""
+
+import re
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from neurosym.errors import FormatError
+from neurosym.files import PathLike, read_text
+from neurosym.logic.counting import permutation
+from neurosym.training.config import Config
+from neurosym.training.datasets import fetch
+from neurosym.training.task import Problem, Task, flat_split, numeric_layout
+
+
+@dataclass
+class SushiData:
+    """Each distinct ranking counts once. Split 60/20/20.
+
+    Args:
+        file: Complete rankings in either PrefLib format; by default, the sushi set.
+        targets: The items whose order is predicted from that of the others.
+    """
+
+    file: str | None = None
+    targets: list[int] = field(default_factory=lambda: [4, 6, 9, 10])
+
+
+class Sushi(Task):
+    """Predict how a person orders some items from how they order the others."""
+
+    sections: ClassVar = {"data": SushiData, **Task.sections}
+    defaults: ClassVar = {
+        "model.hidden": [64],
+        "model.dropout": 0.5,
+        "trainer.epochs": 20,
+        "trainer.weight_decay": 0.1,
+    }
+
+    def load(self, config: Config) -> Problem:
+        rankings, targets = (
+            read_rankings(config.data.file or fetch("preflib", "sushi.soc")),
+            config.data.targets,
+        )
+        items = set(range(1, rankings.shape[1] + 1))
+        if not set(targets) < items:
+            raise ValueError(f"data.targets must be some, not all, of the items 1 to {len(items)}")
+        seen = sorted(items - set(targets))
+        layout = numeric_layout([f"{item}@{place}" for item in seen for place in range(len(seen))])
+        split = flat_split(order_matrices(rankings, seen), order_matrices(rankings, targets))
+        return Problem(layout, permutation(map(str, targets)), *split.cut(0.6, 0.8))
+
+
+def order_matrices(rankings: NDArray[np.int64], items: list[int]) -> NDArray[np.float64]:
+    """`(rows, item, place)`: each item's place among these items alone."""
+    places = np.argsort(rankings, 1)[:, np.array(items) - 1]
+    return np.eye(len(items))[places.argsort(1).argsort(1)]
+
+
+def read_rankings(path: PathLike) -> NDArray[np.int64]:
+    """The distinct rankings of a PrefLib `.soc` file, `(rankings, items)`, best first."""
+    lines = [
+        (n, line)
+        for n, line in enumerate(map(str.strip, read_text(path, "replace").split("\n")), 1)
+        if line[:1] not in ("", "#")
+    ]
+    if lines and re.fullmatch(
+        r"[0-9]{1,9}", lines[0][1]
+    ):  # The old format starts with the items, then totals.
+        lines = lines[int(lines[0][1]) + 2 :]
+    rankings: list[tuple[int, ...]] = []
+    for number, line in lines:
+        words = [word.strip() for word in re.split("[,:]", line)[1:]]
+        size = len(rankings[0]) if rankings else max(len(words), 2)
+        if sorted(words) != sorted(map(str, range(1, size + 1))):
+            raise FormatError.at(
+                path, number, f"expected a count, then a complete ranking of the items 1 to {size}"
+            )
+        rankings.append(tuple(map(int, words)))
+    if not rankings:
+        raise FormatError(f"{path}: no rankings found")
+    return np.array(list(dict.fromkeys(rankings)))
+
+
+TASK = Sushi()
