@@ -35,7 +35,7 @@ def compare(config: Config, methods: Sequence[Method], seeds: Sequence[int], out
         for (method, _), metrics in results.items()
     ).groupby("method", sort=False)
     means, spreads = scores.mean(), scores.std()
-    write_csv(means.join(spreads, rsuffix="_std").reset_index(), out / "results.csv")
+    write_csv(means.join(spreads.add_suffix("_std")).reset_index(), out / "results.csv")
 
     texts = means.map("{:.4f}".format) + (spreads.map(" ± {:.4f}".format) if len(seeds) > 1 else "")
     texts["seconds"] = means["seconds"].map("{:.0f}".format)

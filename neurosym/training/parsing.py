@@ -35,7 +35,7 @@ def resolve(target: str, overrides: Sequence[str] = ()) -> Config:
     name = settings.pop("task")
     task = task_named(name)
     parser = jsonargparse.ArgumentParser(
-        prog=f"neurosym run {name}", description=task.__doc__, exit_on_error=False
+        prog=f"neurosym run {name}", description=task.__doc__, exit_on_error=False, allow_abbrev=False
     )
     parser.add_argument("--method", type=Method, default="spl")
     parser.add_argument("--seed", type=int, default=0)

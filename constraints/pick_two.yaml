@@ -1,0 +1,4 @@
+# Pick 2 of 5. 10 models.
+exactly:
+  k: 2
+  n: [red, green, blue, black, white]

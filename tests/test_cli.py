@@ -1,0 +1,77 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import neurosym as ns
+from neurosym.cli import main
+
+EXAMPLES = Path(__file__).parents[1] / "constraints"
+
+
+@pytest.fixture
+def cli(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(*words):
+        return main([str(word) for word in words]), *capsys.readouterr()
+
+    return run
+
+
+def test_compile_then_inspect(cli):
+    status, out, _ = cli("compile", EXAMPLES / "courses.rules", "-o", "a.circuit", "--inputs", "AI", "--json")
+    assert (status, json.loads(out)["models"], json.loads(out)["inputs"]) == (0, 9, ["AI"])
+    assert ns.Constraint.load("a.circuit").model_count() == 9
+    assert "models: 9\nsmooth: True\ndecomposable: True" in cli("inspect", "a.circuit")[1]
+    assert "models: 6" in cli("compile", EXAMPLES / "animals.csv", "--exclusive")[1]
+
+
+def test_names_stay_text_in_drawings(cli, write):
+    cli("inspect", write("a.rules", r"""'a"] x [\N' | b"""), "--draw", "a.dot")
+    assert r'label="a\"] x [\\N"]' in Path("a.dot").read_text()
+
+
+def test_check(cli, write):
+    labels = write("labels.csv", "id,animal,mammal,cat,dog,bird\n7,1,1,1,0,0\n8,0,1,0,0,0\n9,,,1,,\n")
+    status, out, _ = cli("check", EXAMPLES / "animals.csv", labels)
+    assert (status, out) == (1, f"{labels}, line 3 breaks: mammal -> animal\n1 of 3 rows break the rules\n")
+
+
+@pytest.mark.parametrize(
+    ("words", "files", "message"),
+    [
+        ("compile a.cnf", {}, "a.cnf: No such file"),
+        ("compile a.cnf", {"a.cnf": "hello"}, "a.cnf, line 1"),
+        ("compile a.rules", {"a.rules": "a\n~a"}, "these rules conflict"),
+        ("compile a.rules -o a.rules", {"a.rules": "a"}, "would be overwritten"),
+        ("compile a.circuit", {"a.circuit": "hello"}, "saved constraint"),
+        ("run gird", {}, "unknown task 'gird'"),
+        ("run grid --trainer.epoch=3", {}, "trainer.epoch"),
+        ("run grid --trainer.epochs=0", {}, "must be positive"),
+        ("run a.yaml", {"a.yaml": "task: grid\nmodel: {width: 3}"}, "width"),
+        ("run hmc --data.train=a.arff", {"a.arff": "@relation r\nhello"}, "a.arff, line 2"),
+        ("run grid --data.rows=2 --data.cols=2 --data.file=a", {"a": "1,0-3,0"}, "rows break the rules"),
+        (
+            "run grid --data.rows=2 --data.cols=2 --data.file=a",
+            {"a": "1,0-3,20"},
+            "outside a grid of 4 nodes",
+        ),
+        ("predict a.ckpt b.csv -o c.csv", {"a.ckpt": "hello"}, "not a checkpoint"),
+    ],
+)
+def test_errors_are_one_message(words, files, message, cli, write):
+    for name, content in files.items():
+        write(name, (content + "\n") * (5 if name == "a" else 1))
+    status, _, error = cli(*words.split())
+    assert status == 1 and error.startswith("neurosym: error: ") and message in error
+
+
+def test_help_and_compile_start_without_torch():
+    code = (
+        "import sys; from neurosym.cli import main; main(['run', '--help']); main(['compile', sys.argv[1]]);"
+        "assert not {'torch', 'numba', 'pandas'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", code, EXAMPLES / "menu.rules"], check=True)
