@@ -1,3 +1,4 @@
+from . import pc as pc
 from .circuit.circuit import Circuit as Circuit
 from .distributions.circuit_distribution import CircuitDistribution as CircuitDistribution
 from .distributions.constrained import ConstrainedBernoulli as ConstrainedBernoulli

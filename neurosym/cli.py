@@ -14,7 +14,7 @@ METHODS = ("independent", "semantic_loss", "spl")
 _FORMATS = (
     "rules (.rules, .txt), DIMACS (.cnf), taxonomy (.obo, .csv, .paths), builder (.yaml), .sdd or .circuit"
 )
-_TARGET = "a task (grid, hmc, sushi, terrain, semi_supervised, custom) or a YAML file"
+_TARGET = "a task (grid, hmc, sushi, terrain, semi_supervised, custom, density) or a YAML file"
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -108,9 +108,9 @@ def _configured(options: argparse.Namespace) -> tuple[Any, Path]:
 def _run(options: argparse.Namespace) -> None:
     """Train and score one configuration."""
     config, out = _configured(options)
-    from neurosym.training.run import run
+    from neurosym.training.parsing import task_named
 
-    metrics = run(config, out)
+    metrics = task_named(config.task).run(config, out)
     splits = {name: metrics[name] for name in ("valid", "test") if name in metrics}
     names = list(dict.fromkeys(name for scores in splits.values() for name in scores))
     rows = [

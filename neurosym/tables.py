@@ -14,6 +14,8 @@ from neurosym.files import PathLike, read_rows, replacing, suffix_of
 
 MISSING = {"", "?", "na", "n/a", "#n/a", "nan", "null"}
 _BITS = {"1": 1.0, "true": 1.0, "yes": 1.0, "0": 0.0, "false": 0.0, "no": 0.0}
+_MINUS = "\N{MINUS SIGN}"
+_NUMBER_LIKE = rf"[-+{_MINUS}(]?[$€£]?\s*[\d.,][\d.,\s']*(e[-+]?\d+)?\s*[%$€£)]?"
 _FORMULA = re.compile(r"[=+\-@\t\r]")
 
 
@@ -80,10 +82,7 @@ class Table:
         if isinstance(column.dtype, pd.CategoricalDtype) or pd.api.types.is_numeric_dtype(column):
             return not isinstance(column.dtype, pd.CategoricalDtype)
         words = self.words(name)
-        return bool(
-            2 * words.str.fullmatch(r"[-+−(]?[$€£]?\s*[\d.,][\d.,\s']*(e[-+]?\d+)?\s*[%$€£)]?").sum()
-            >= (words != "").sum()
-        )
+        return bool(2 * words.str.fullmatch(_NUMBER_LIKE).sum() >= (words != "").sum())
 
     def numbers(self, name: str) -> NDArray[np.float64]:
         """The column as floats, with NaN where a value is missing."""
@@ -92,7 +91,7 @@ class Table:
             values = column.to_numpy(float, na_value=np.nan)
             self._refuse(name, np.isinf(values), "is not a finite number")
             return values
-        words = self.words(name).str.replace("−", "-")  # noqa: RUF001
+        words = self.words(name).str.replace(_MINUS, "-")
         commas = words.str.contains(",").to_numpy()
         if commas.any() and not words.str.contains(".", regex=False).any():
             if words[commas].str.fullmatch(r"[-+]?[1-9]\d{0,2}(,\d{3})+").all():

@@ -39,7 +39,8 @@ def random_constraint(seed, outputs, inputs=0, count=None):
 
 def circuit_values(circuit, states, weights=None):
     """The circuit's value at each state, `(..., states)`, for plain weights `(..., weights)`."""
-    values = [(states[:, leaf // 2] == leaf % 2).double() for leaf in range(circuit.one)] + [1.0]
+    sizes = enumerate(circuit.cardinalities)
+    values = [(states[:, v] == state).double() for v, size in sizes for state in range(size)] + [1.0]
     for first, end in itertools.pairwise(circuit.starts):
         values.append(
             sum(

@@ -45,7 +45,7 @@ def test_permutations():
 
 def test_sequences():
     constraint = ns.sequence(
-        4, "a b c".split(), [("a", "b"), ("b", "b"), ("b", "c"), ("c", "a")], first=["a", "c"], last="b"
+        4, ["a", "b", "c"], [("a", "b"), ("b", "b"), ("b", "c"), ("c", "a")], first=["a", "c"], last="b"
     )
     expected = {tuple(np.eye(3, dtype=int)[list(labels)].ravel()) for labels in [(0, 1, 1, 1), (2, 0, 1, 1)]}
     assert solutions(constraint) == expected == solutions(ns.Constraint.compile(constraint.rules))
@@ -80,7 +80,7 @@ def test_large_hierarchies_need_no_recursion():
 
 
 def test_a_cycle_is_shown():
-    with pytest.raises(ValueError, match="cycle: (a -> b -> c -> a|b -> c -> a -> b|c -> a -> b -> c)"):
+    with pytest.raises(ValueError, match=r"cycle: (a -> b -> c -> a|b -> c -> a -> b|c -> a -> b -> c)"):
         ns.hierarchy({"a": "b", "b": "c", "c": "a", "d": "a"})
 
 

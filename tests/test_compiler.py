@@ -35,7 +35,7 @@ def workers(parent=None):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_random_formulas_with_inputs_and_auxiliaries(seed):
-    clauses = random_clauses(seed, 9, 4 + 2 * seed) + [[1, -1], [2, 2, -2]]
+    clauses = [*random_clauses(seed, 9, 4 + 2 * seed), [1, -1], [2, 2, -2]]
     constraint = Constraint.from_clauses(clauses, 9, inputs=[7, 2], auxiliary=[4, 9], minimize=seed % 2)
     states = all_states(9)[clauses_hold(clauses, all_states(9))]
     assert constraint.names == ["x1", "x3", "x5", "x6", "x8", "x7", "x2"]

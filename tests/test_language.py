@@ -109,7 +109,7 @@ def test_errors_name_the_place(text, message):
 
 
 def test_unknown_names():
-    with pytest.raises(ns.FormatError, match="line 1: unknown name 'animl'.*'animal'"):
+    with pytest.raises(ns.FormatError, match=r"line 1: unknown name 'animl'.*'animal'"):
         Constraint.parse("cat -> animl", outputs=["cat", "animal"])
 
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
-from neurosym.circuit.circuit import Circuit
+from neurosym.circuit.circuit import Circuit, cardinalities_of, first_leaves
 from neurosym.circuit.limits import Limits
 from neurosym.errors import UnsatisfiableError
 
@@ -29,19 +29,21 @@ class Builder:
     The caller keeps the circuit smooth and decomposable.
     """
 
-    def __init__(self, num_variables: int, limits: Limits | None = None) -> None:
-        self.num_variables = num_variables
-        self.one = 2 * num_variables
+    def __init__(self, variables: Any, limits: Limits | None = None) -> None:
+        """`variables` is a number of Boolean variables, or each variable's number of states."""
+        self._cardinalities = cardinalities_of(variables)
+        self.num_variables, self.one = len(self._cardinalities), int(self._cardinalities.sum())
+        self._first_leaves = first_leaves(self._cardinalities).tolist()
         self._limits = limits or Limits()
         self._nodes: list[tuple[Edge, ...]] = []
         self._known: dict[tuple[Edge, ...], int] = {}
         self._size = 0
 
-    def leaf(self, variable: int, bit: int) -> int:
-        return 2 * variable + bit
+    def leaf(self, variable: int, state: int) -> int:
+        return self._first_leaves[variable] + state
 
     def free(self, variable: int, shared: bool = True) -> int:
-        """Either value of the variable."""
+        """Either value of a Boolean variable."""
         return self.either([self.leaf(variable, 0), self.leaf(variable, 1)], shared)
 
     def node(self, edges: Iterable[Edge], shared: bool = True) -> int:
@@ -74,7 +76,7 @@ class Builder:
             raise UnsatisfiableError("the constraint has no solution")
         first = self.one + 1
         if root < first:
-            return Circuit(self.num_variables, [0, 1], [root], [self.one])
+            return Circuit(self._cardinalities, [0, 1], [root], [self.one])
         used = bytearray(b"\1" * first + bytes(root - first) + b"\1")
         kept = []
         for node in range(root, self.one, -1):
@@ -86,4 +88,4 @@ class Builder:
         renumbered = np.cumsum(np.frombuffer(used, np.uint8), dtype=np.int32) - 1
         children = renumbered[np.fromiter(chain.from_iterable(chain.from_iterable(kept)), np.int32)]
         starts = np.cumsum([0, *map(len, kept)])
-        return Circuit(self.num_variables, starts, children[::2], children[1::2], None, deterministic)
+        return Circuit(self._cardinalities, starts, children[::2], children[1::2], None, deterministic)

@@ -20,13 +20,24 @@ def _frozen(values: ArrayLike) -> Indices:
     return array
 
 
-class Circuit:
-    """An immutable circuit over Boolean variables. It holds no parameter values.
+def cardinalities_of(variables: Any) -> Indices:
+    states = np.full(variables, 2) if np.ndim(variables) == 0 else np.asarray(variables)
+    if states.ndim != 1 or not states.size or states.min() < 1 or states.sum() >= 2**30:
+        raise ValueError("a circuit needs variables, each with at least one state")
+    return _frozen(states)
 
-    Node `2 * v + bit` is the leaf "variable v equals bit", and node `one` is the constant 1. The i-th
-    node after that is the sum, over edges `e` in `starts[i]:starts[i + 1]`, of
-    `weight[columns[e]] * value[left[e]] * value[right[e]]`. Children come first and the root is last.
-    `deterministic` promises that no assignment makes two edges of one node non-zero.
+
+def first_leaves(cardinalities: Indices) -> Indices:
+    return np.cumsum(cardinalities, dtype=np.int32) - cardinalities
+
+
+class Circuit:
+    """An immutable circuit over discrete variables. It holds no parameter values.
+
+    The first nodes are the leaves "variable v is in state s", in that order: `2 * v + s` if all variables
+    are Boolean. Node `one` is the constant 1. The i-th node after that is the sum, over edges `e` in
+    `starts[i]:starts[i + 1]`, of `weight[columns[e]] * value[left[e]] * value[right[e]]`. Children come
+    first and the root is last. `deterministic` promises that no state makes two edges of a node non-zero.
     """
 
     #: Live circuits by `key`, since the operators that `torch.compile` traces cannot take objects.
@@ -35,7 +46,7 @@ class Circuit:
 
     def __init__(
         self,
-        num_variables: int,
+        variables: Any,
         starts: ArrayLike,
         left: ArrayLike,
         right: ArrayLike,
@@ -43,23 +54,37 @@ class Circuit:
         deterministic: bool = True,
         num_weights: int = 0,
     ) -> None:
-        self.num_variables = int(num_variables)
-        self.one = 2 * self.num_variables
+        """`variables` is a number of Boolean variables, or each variable's number of states."""
+        self._declare(variables, deterministic)
         self.starts, self.left, self.right = _frozen(starts), _frozen(left), _frozen(right)
         self.size = self.left.size
         self.columns = _frozen(np.full(self.size, NO_WEIGHT, np.int32) if columns is None else columns)
         self.num_weights = max(int(num_weights), int(self.columns.max(initial=NO_WEIGHT)) + 1)
         self.num_nodes = self.one + self.starts.size
-        self.deterministic = bool(deterministic)
         self._check_indices()
+
+    def _declare(self, variables: Any, deterministic: bool) -> None:
+        self.cardinalities = cardinalities_of(variables)
+        self.num_variables, self.one = len(self.cardinalities), int(self.cardinalities.sum())
+        self.boolean, self.deterministic = bool((self.cardinalities == 2).all()), bool(deterministic)
         self.key = f"circuit{next(self._serial)}"
         self.live[self.key] = self
+
+    @property
+    def leaf_variables(self) -> Indices:
+        return np.arange(self.num_variables, dtype=np.int32).repeat(self.cardinalities)
+
+    @property
+    def leaf_states(self) -> Indices:
+        return np.arange(self.one, dtype=np.int32) - first_leaves(self.cardinalities).repeat(
+            self.cardinalities
+        )
 
     def _check_indices(self) -> None:
         # Kernels do not check bounds, so no circuit may exist that would send them astray.
         shaped = self.left.shape == self.right.shape == self.columns.shape == (self.size,)
-        if not (shaped and self.starts.ndim == 1 and self.starts.size > 1 and self.num_variables > 0):
-            raise ValueError("a circuit needs a variable, a node, and edge arrays of one length")
+        if not (shaped and self.starts.ndim == 1 and self.starts.size > 1):
+            raise ValueError("a circuit needs a node, and edge arrays of one length")
         if self.starts[0] != 0 or self.starts[-1] != self.size or self.starts.min() < 0:
             raise ValueError("the nodes of a circuit must share out its edges")
         if self.arities.min() < 1 or self.columns.min() < NO_WEIGHT:
@@ -81,13 +106,13 @@ class Circuit:
     @cached_property
     def fingerprint(self) -> str:
         """Equal for circuits with the same arrays."""
-        digest = hashlib.sha256(str(self.num_variables).encode())
-        for array in (self.starts, self.left, self.right, self.columns):
-            digest.update(array.data)
+        digest = hashlib.sha256()
+        for array in self.to_arrays().values():
+            digest.update(np.ascontiguousarray(array).data)
         return digest.hexdigest()
 
     def integer_value(self, leaves: Sequence[int], modulus: int | None = None) -> int:
-        """The root's exact value for integer leaves, without weights. All ones count the models."""
+        """The root's exact value for integer leaves, without weights."""
         values = [*leaves, 1]
         edges = zip(self.left.data, self.right.data, strict=True)
         for arity in self.arities.data:
@@ -97,8 +122,12 @@ class Circuit:
             values.append(total % modulus if modulus else total)
         return values[-1]
 
+    def count(self) -> int:
+        """The ways to choose edges from the root down: the models, if the circuit is deterministic."""
+        return self.integer_value([1] * self.one)
+
     def with_variables(self, targets: Sequence[int], count: int | None = None) -> "Circuit":
-        """The circuit over `count` variables, with `v` renumbered to `targets[v]` and the others free."""
+        """The circuit over `count` Boolean variables, with `v` renumbered to `targets[v]` and the others free."""
         count = count or self.num_variables
         one, root = 2 * count, 2 * (count - self.num_variables) + self.num_nodes - 1
         nodes = np.arange(root + 1 - self.num_nodes, root + 1, dtype=np.int32)
@@ -113,12 +142,16 @@ class Circuit:
         starts = np.append(0, arities.cumsum())
         return Circuit(count, starts, left, right, columns, self.deterministic, self.num_weights)
 
+    def replace(self, **changes: Any) -> "Circuit":
+        """A copy with other constructor arguments."""
+        return Circuit(**{**Circuit.to_arrays(self), **changes})
+
     def to_arrays(self) -> dict[str, Any]:
         """The constructor's arguments."""
         arrays: dict[str, Any] = {"starts": self.starts, "left": self.left, "right": self.right}
         if self.num_weights:
             arrays.update(columns=self.columns, num_weights=self.num_weights)
-        return {"num_variables": self.num_variables, "deterministic": self.deterministic, **arrays}
+        return {"variables": self.cardinalities, "deterministic": self.deterministic, **arrays}
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, Any]) -> "Circuit":

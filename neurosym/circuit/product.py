@@ -1,4 +1,4 @@
-"""The product of two compatible circuits (Vergari et al., 2021), in time O(|a| |b|)."""
+"""Combining circuits: sums, and products of compatible ones in O(|a| |b|) (Vergari et al., 2021)."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,26 +15,47 @@ from neurosym.errors import CompileLimitError, IntractableError, UnsatisfiableEr
 _UNKNOWN, _INCOMPATIBLE, _TOO_LARGE = -2, -3, -4
 
 
+def union(circuits: Sequence[Circuit], variables: Any = None, leaves: Sequence[Any] | None = None) -> Circuit:
+    """A weighted sum. Its weights are each circuit's in turn, then one for each circuit.
+
+    If the circuits' leaves differ, `leaves` maps each one's to those of `variables`.
+    """
+    variables = circuits[0].cardinalities if variables is None else variables
+    one, parts, roots = int(variables.sum()), [], []
+    nodes, weights = one + 1, 0
+    for index, circuit in enumerate(circuits):
+        own = np.arange(one) if leaves is None else leaves[index]
+        numbers = np.concatenate([own, [one], nodes + np.arange(len(circuit.arities))])
+        columns = np.where(circuit.columns < 0, NO_WEIGHT, circuit.columns + weights)
+        parts.append((circuit.arities, numbers[circuit.left], numbers[circuit.right], columns))
+        nodes, weights = nodes + len(circuit.arities), weights + circuit.num_weights
+        roots.append(nodes - 1)
+    parts.append(([len(roots)], roots, [one] * len(roots), weights + np.arange(len(roots))))
+    arities, left, right, columns = map(np.concatenate, zip(*parts, strict=True))
+    return Circuit(variables, np.append(0, arities.cumsum()), left, right, columns, deterministic=False)
+
+
 def product(a: Circuit, b: Circuit, names: Sequence[str] | None = None, max_size: int = MAX_SIZE) -> Circuit:
     """The circuit of `a(x) * b(x)`. Its weights are those of `a`, then those of `b`."""
-    if a.num_variables != b.num_variables:
+    if not np.array_equal(a.cardinalities, b.cardinalities):
         raise IntractableError(
-            f"the circuits are not compatible: {a.num_variables} and {b.num_variables} variables"
+            f"the circuits are not compatible: {a} and {b} differ in their variables or states"
         )
-    one, shift = a.one, len(a.starts) - 1
-    # Both circuits go into one set of arrays, with the constant 1 always on the right.
-    left, right = (np.append(x, y + shift * (y > one)) for x, y in ((a.left, b.left), (a.right, b.right)))
-    left, right = np.where(left == one, right, left), np.where(left == one, left, right)
-    starts = np.concatenate([np.zeros(one + 1, int), a.starts, b.starts[1:] + a.size])
-    columns = np.append(a.columns, np.where(b.columns < 0, NO_WEIGHT, b.columns + a.num_weights))
-    scopes = np.append(scope_hashes(a), scope_hashes(b)[one + 1 :])
+    both, one = union([a, b]), a.one
+    # The constant 1 goes on the right.
+    left, right = (
+        np.where(both.left == one, both.right, both.left),
+        np.where(both.left == one, one, both.right),
+    )
+    starts, columns = np.append(np.zeros(one + 1, int), both.starts), both.columns
+    scopes = scope_hashes(both)
     mixes = np.zeros(len(scopes) + len(left), bool)
     mixes[one + 1 : len(scopes)] = np.logical_or.reduceat(right == one, starts[one + 1 : -1])
 
     arrays = [array.astype(np.int64) for array in (starts, left, right, columns)]
     root, new_starts, edges = _multiply(*arrays, scopes, mixes, one, a.num_nodes - 1, max_size)
     if root == _INCOMPATIBLE:
-        first, second = (_describe(starts, left, right, one, edge, names) for edge in edges[0, :2])
+        first, second = (_describe(starts, left, right, a, edge, names) for edge in edges[0, :2])
         raise IntractableError(
             f"the circuits are not compatible: one splits variables as {first}, the other as {second}"
         )
@@ -42,23 +63,24 @@ def product(a: Circuit, b: Circuit, names: Sequence[str] | None = None, max_size
         raise CompileLimitError(f"the product of the circuits has over max_size={max_size:,} edges")
     if root == FALSE:
         raise UnsatisfiableError("the product is zero: the circuits have no state in common")
+    deterministic, weights = a.deterministic and b.deterministic, a.num_weights + b.num_weights
     whole = Circuit(
-        a.num_variables,
-        new_starts,
-        *edges.T,
-        a.deterministic and b.deterministic,
-        a.num_weights + b.num_weights,
+        a.cardinalities, new_starts, edges[:, 0], edges[:, 1], edges[:, 2], deterministic, weights
     )
     return pruned(whole)
 
 
-def _describe(starts: Any, left: Any, right: Any, one: int, edge: int, names: Sequence[str] | None) -> str:
-    sides = []
+def _describe(
+    starts: Any, left: Any, right: Any, circuit: Circuit, edge: int, names: Sequence[str] | None
+) -> str:
+    sides, one, variables = [], circuit.one, circuit.leaf_variables
     for top in (left[edge], right[edge]):
         nodes = [top]
         for node in nodes:
             nodes += [left[starts[node]], right[starts[node]]] if node > one else []
-        words = [names[v] if names else str(v) for v in sorted(node // 2 for node in nodes if node < one)]
+        words = [
+            names[v] if names else str(v) for v in sorted(variables[node] for node in nodes if node < one)
+        ]
         sides.append(
             "{" + ", ".join(words[:6]) + (f" and {len(words) - 6} more}}" if len(words) > 6 else "}")
         )
@@ -84,10 +106,9 @@ def _multiply(
     """
     nodes, items = len(scopes), len(mixes)
     known = {one * items + one: one}
-    for leaf in range(one):
-        known[leaf * items + leaf], known[leaf * items + (leaf ^ 1)] = leaf, FALSE
     new_starts, edges, size = [0], np.empty((1024, 3), np.int32), 0
-    pending, terms = [a_root * items + nodes - 1], [(0, 0, 0, 0)]
+    root = a_root * items + nodes - 2  # The last node joins the two circuits.
+    pending, terms = [root], [(0, 0, 0, 0)]
     while pending:
         key, depth = pending[-1], len(pending)
         if key in known:
@@ -114,8 +135,7 @@ def _multiply(
                 else:
                     edges[0, 0], edges[0, 1] = e, f
                     return _INCOMPATIBLE, np.array(new_starts), edges
-                p = known[x] if x in known else _UNKNOWN  # noqa: SIM401 (numba makes `get` optional)
-                q = known[y] if y in known else _UNKNOWN  # noqa: SIM401
+                p, q = _find(known, x, items, one), _find(known, y, items, one)
                 if p == FALSE or q == FALSE:
                     continue
                 if p == _UNKNOWN or q == _UNKNOWN:
@@ -141,7 +161,17 @@ def _multiply(
         if terms:
             new_starts.append(size)
         known[key] = one + len(new_starts) - 1 if terms else FALSE
-    return known[a_root * items + nodes - 1], np.array(new_starts), edges[:size]
+    return known[root], np.array(new_starts), edges[:size]
+
+
+@jit
+def _find(known: dict[int, int], key: int, items: int, one: int) -> int:
+    n, m = divmod(key, items)
+    if n <= one and m <= one:
+        return n if n == m else FALSE
+    if key in known:
+        return known[key]
+    return _UNKNOWN
 
 
 def pruned(circuit: Circuit, kept_edges: Any = None) -> Circuit:
@@ -153,15 +183,7 @@ def pruned(circuit: Circuit, kept_edges: Any = None) -> Circuit:
     renumbered = np.cumsum(used, dtype=np.int32) - 1
     starts = np.cumsum(np.bincount(renumbered[parents[kept]] - circuit.one))
     left, right = renumbered[circuit.left[kept]], renumbered[circuit.right[kept]]
-    return Circuit.from_arrays(
-        {
-            **circuit.to_arrays(),
-            "starts": starts,
-            "left": left,
-            "right": right,
-            "columns": circuit.columns[kept],
-        }
-    )
+    return circuit.replace(starts=starts, left=left, right=right, columns=circuit.columns[kept])
 
 
 @jit

@@ -1,18 +1,22 @@
 """Structural properties, found by comparing hashes of the nodes' variables."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from numpy.typing import NDArray
 
-from neurosym.circuit.circuit import Circuit, Indices
+from neurosym.circuit.circuit import Circuit, Indices, first_leaves
 from neurosym.circuit.jit import jit
 
 Hashes = NDArray[np.uint64]
 
 
-def scope_hashes(circuit: Circuit) -> Hashes:
-    """For each node, the sum of 64 random bits for each variable under its first edge."""
+def scope_hashes(circuit: Circuit, only: Sequence[int] | None = None) -> Hashes:
+    """For each node, the sum of 64 random bits for each variable (of `only`) under its first edge."""
     hashes = np.zeros(circuit.num_nodes, np.uint64)
-    hashes[: circuit.one] = np.random.PCG64(0).random_raw(circuit.num_variables).repeat(2)
+    hashes[: circuit.one] = np.random.PCG64(0).random_raw(circuit.num_variables).repeat(circuit.cardinalities)
+    if only is not None:
+        hashes[: circuit.one] *= np.isin(circuit.leaf_variables, only)
     _add_up(circuit.starts, circuit.left, circuit.right, hashes)
     return hashes
 
@@ -30,7 +34,7 @@ def properties(circuit: Circuit) -> dict[str, bool]:
     left, right = hashes[circuit.left], hashes[circuit.right]
     smooth = bool((left + right == hashes[circuit.parents]).all())
     # In a smooth circuit, a variable that any product repeats is repeated at the root.
-    decomposable = smooth and bool(hashes[-1] == hashes[: circuit.one : 2].sum())
+    decomposable = smooth and bool(hashes[-1] == hashes[first_leaves(circuit.cardinalities)].sum())
     splits = (left != 0) & (right != 0)
     scopes, halves = (left + right)[splits], np.minimum(left, right)[splits]
     order = np.argsort(scopes)

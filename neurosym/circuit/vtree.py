@@ -53,7 +53,7 @@ class Vtree:
     @classmethod
     def of(cls, circuit: Circuit) -> "Vtree":
         """The splits along each node's first edge. In a structured circuit, all other edges agree."""
-        vtree = cls(circuit.num_variables)
+        vtree, variables = cls(circuit.num_variables), circuit.leaf_variables.tolist()
         pending, done = [circuit.num_nodes - 1], list[int]()
         while pending:
             node = pending.pop()
@@ -61,7 +61,7 @@ class Vtree:
                 right = done.pop()
                 done.append(vtree.join(done.pop(), right))
             elif node < circuit.one:
-                done.append(node // 2)
+                done.append(variables[node])
             else:
                 edge = circuit.starts[node - circuit.one - 1]
                 children = [int(c) for c in (circuit.right[edge], circuit.left[edge]) if c != circuit.one]

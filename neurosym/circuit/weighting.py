@@ -19,7 +19,7 @@ def with_local_weights(circuit: Circuit) -> tuple[Circuit, Groups]:
     columns = np.full(circuit.size, NO_WEIGHT)
     columns[choices] = np.arange(len(choices))
     sizes, counts = np.unique(arities[arities > 1], return_counts=True)
-    weighted = Circuit.from_arrays({**circuit.to_arrays(), "columns": columns, "num_weights": 0})
+    weighted = circuit.replace(columns=columns, num_weights=0)
     return weighted, tuple(zip(sizes.tolist(), counts.tolist(), strict=True))
 
 
@@ -44,7 +44,8 @@ def replicate(circuit: Circuit, copies: int) -> Circuit:
     roots = first + (len(arities) - 1) * copies + np.arange(copies)
     starts = np.cumsum([0, *np.bincount(parents), copies])
     left, right = np.append(left, roots), np.append(right, np.full(copies, circuit.one))
-    return Circuit(circuit.num_variables, starts, left, right, deterministic=False)
+    columns = np.append(circuit.columns[edges][order], np.full(copies, NO_WEIGHT))
+    return circuit.replace(starts=starts, left=left, right=right, columns=columns, deterministic=False)
 
 
 def latent_tree(vtree: Vtree, latents: int) -> Circuit:

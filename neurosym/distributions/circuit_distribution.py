@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -10,24 +10,12 @@ from torch.distributions import Distribution, constraints, register_kl
 
 from neurosym import engine
 from neurosym.circuit import Circuit
-from neurosym.distributions.encodings import Bits, bounded
+from neurosym.distributions.encodings import Encoding, Parameters, bounded
 from neurosym.distributions.solutions import require_solution
 from neurosym.errors import IntractableError
 from neurosym.logic.variables import broadcast
 
 DECODE_CANDIDATES = 8
-
-
-class Parameters(NamedTuple):
-    """The engine's `Factors` with batch axes that broadcast, and the log-weights `(..., K)` of a mixture.
-
-    In a mixture, the factors have a component axis before their last one.
-    """
-
-    leaves: Tensor | None = None
-    weights: Tensor | None = None
-    evidence: Tensor | None = None
-    mixing: Tensor | None = None
 
 
 class CircuitDistribution(Distribution):
@@ -40,7 +28,7 @@ class CircuitDistribution(Distribution):
     support = constraints.dependent
 
     def __init__(
-        self, circuit: Circuit, encoding: Bits, parameters: Parameters, normalized: bool = False
+        self, circuit: Circuit, encoding: Encoding, parameters: Parameters, normalized: bool = False
     ) -> None:
         """`normalized` promises that the circuit's total is 1, which saves a pass."""
         self.circuit, self.encoding, self.parameters, self._normalized = (
@@ -81,12 +69,13 @@ class CircuitDistribution(Distribution):
     @property
     def mean(self) -> Tensor:
         """The exact marginals, `(*batch, outputs)`; for categorical outputs, each class's probability."""
-        return self.encoding.mean(self._marginals())
+        return self.encoding.mean(self.leaf_probabilities(), self.parameters.evidence)
 
-    @property
-    def variance(self) -> Tensor:
-        mean = self.mean
-        return mean * (1 - mean)
+    def leaf_probabilities(self) -> Tensor:
+        """The probability of each state of each of the circuit's variables, `(*batch, leaves)`."""
+        log_values, flows, _ = engine.flows(self.circuit, self._factors())
+        flows, shares = flows.view(*self._rows, self.circuit.one), self._mix(log_values)[1]
+        return flows if shares is None else (flows * shares.unsqueeze(-1)).sum(-2)
 
     def entropy(self) -> Tensor:
         """The exact entropy in nats, `(*batch,)`."""
@@ -105,8 +94,8 @@ class CircuitDistribution(Distribution):
     @property
     def mode(self) -> Tensor:
         """The exact best state, `(*batch, outputs)`."""
-        self._require_determinism("mode")
-        score, states = engine.best_state(self.circuit, self._finite()._factors())
+        self._require_determinism("mode", discrete=False)
+        score, states = engine.best_state(self.circuit, self._finite()._factors(peaks=True))
         return self._values(states, score.view(self._rows))
 
     def topk(self, k: int) -> tuple[Tensor, Tensor]:
@@ -117,7 +106,7 @@ class CircuitDistribution(Distribution):
         self._require_determinism("topk")
         if k < 1:
             raise ValueError(f"k must be at least 1, got {k}")
-        finite, k = self._finite(), min(k, 2 ** min(self.circuit.num_variables, 62))
+        finite, k = self._finite(), min(k, 2 ** min(self.circuit.one - self.circuit.num_variables, 62))
         scores, states = engine.best_states(self.circuit, finite._factors(), k)
         log_probs = scores.view(k, *self._rows) - finite.log_partition
         values = self._values(states, scores[0].view(self._rows))
@@ -141,10 +130,10 @@ class CircuitDistribution(Distribution):
         They are each component's best choices of edges, and the state closest to the marginals.
         """
         finite, variables = self._finite(), self.circuit.num_variables
-        factors, marginals = finite._factors(), finite._marginals()
+        factors, marginals = finite._factors(peaks=True), finite.leaf_probabilities()
         if self.parameters.mixing is not None:
-            marginals = marginals.unsqueeze(-2).expand(*self._rows, variables)
-        agreement = engine.Factors(2 * marginals.reshape(-1, variables) - 1, None, factors.evidence)
+            marginals = marginals.unsqueeze(-2).expand(*self._rows, self.circuit.one)
+        agreement = engine.Factors(marginals.reshape(-1, self.circuit.one), None, factors.evidence)
         scores, states = engine.best_states(self.circuit, factors, DECODE_CANDIDATES)
         states = torch.cat([states, engine.best_state(self.circuit, agreement)[1][None]])
         if self.parameters.mixing is not None:
@@ -166,12 +155,12 @@ class CircuitDistribution(Distribution):
             winners = (shares / clocks).where(shares > 0, -1).argmax(-1)
             states = states.take_along_dim(winners[..., None, None], -2)
         states = states.reshape(*sample_shape, self.batch_shape.numel(), self.circuit.num_variables)
-        return self._values(states, log_partition)
+        return self._values(states, log_partition, draw=True)
 
-    def _factors(self) -> engine.Factors:
+    def _factors(self, peaks: bool = False) -> engine.Factors:
         """The parameters as matrices. Components fold into the rows."""
         matrices = []
-        for tensor in self.parameters[:3]:
+        for tensor in self.encoding.factors(self.parameters, peaks):
             if tensor is not None and tensor.shape[:-1] != self._rows and tensor.shape[:-1].numel() != 1:
                 tensor = tensor.expand(*self._rows, -1)
             matrices.append(
@@ -189,38 +178,32 @@ class CircuitDistribution(Distribution):
         terms = terms.masked_fill(empty, 0)  # `logsumexp` would give NaN gradients.
         return terms.logsumexp(-1).masked_fill(empty[..., 0], -math.inf), terms.softmax(-1)
 
-    def _marginals(self) -> Tensor:
-        log_values, flows, _ = engine.flows(self.circuit, self._factors())
-        marginals, shares = (
-            flows[:, 1::2].view(*self._rows, self.circuit.num_variables),
-            self._mix(log_values)[1],
-        )
-        if shares is not None:
-            marginals = (marginals * shares.unsqueeze(-1)).sum(-2)
-        return marginals.clamp(max=1)  # Rounding may pass 1, which `binary_cross_entropy` rejects.
-
     def _observe(self, evidence: Tensor) -> "CircuitDistribution":
         leaves, weights, known, mixing = self.parameters
         broadcast(self.batch_shape, evidence.shape[:-1])
         if mixing is not None:
             evidence = evidence.unsqueeze(-2)
         if known is not None:
+            # Values that conflict become one that no state has.
             agreed = (known == evidence) | evidence.isnan()
-            evidence = torch.where(known.isnan(), evidence, known.where(agreed, 0.5))
+            evidence = torch.where(known.isnan(), evidence, known.where(agreed, math.inf))
         return CircuitDistribution(self.circuit, self.encoding, Parameters(leaves, weights, evidence, mixing))
 
     def _finite(self) -> "CircuitDistribution":
-        """Without gradients or infinite logits, which must not leave a row without a valid state."""
-        leaves, weights, evidence, mixing = self.parameters
-        leaves, weights, mixing = (x if x is None else bounded(x.detach()) for x in (leaves, weights, mixing))
-        return CircuitDistribution(self.circuit, self.encoding, Parameters(leaves, weights, evidence, mixing))
+        return CircuitDistribution(self.circuit, self.encoding, self.encoding.for_states(self.parameters))
 
-    def _values(self, states: Tensor, log_value: Tensor) -> Tensor:
+    def _values(self, states: Tensor, log_value: Tensor, draw: bool = False) -> Tensor:
         """States `(..., rows, variables)` as users' values, once each row is known to have one."""
         states = require_solution(states, log_value)
-        return self.encoding.values(states.view(*states.shape[:-2], *self.batch_shape, states.shape[-1]))
+        return self.encoding.values(
+            states.view(*states.shape[:-2], *self.batch_shape, states.shape[-1]),
+            self.parameters.evidence,
+            draw,
+        )
 
-    def _require_determinism(self, query: str) -> None:
+    def _require_determinism(self, query: str, discrete: bool = True) -> None:
+        if discrete and not self.encoding.discrete:
+            raise IntractableError(f"{query} needs discrete variables")
         if self.parameters.mixing is not None or not self.circuit.deterministic:
             kind = "a circuit that is not deterministic" if self.parameters.mixing is None else "a mixture"
             raise IntractableError(
@@ -231,18 +214,18 @@ class CircuitDistribution(Distribution):
         return f"{type(self).__name__}({self.circuit}, batch_shape={tuple(self.batch_shape)})"
 
 
+def _same(a: Circuit, b: Circuit) -> bool:
+    return a is b or a.fingerprint == b.fingerprint
+
+
 @register_kl(CircuitDistribution, CircuitDistribution)
 def _kl_divergence(p: CircuitDistribution, q: CircuitDistribution) -> Tensor:
     """`log Z_q - E_p[log of q's factors] - H(p)`, with the expectation from p's flows in q's circuit."""
     p._require_determinism("kl_divergence")
     q._require_determinism("kl_divergence")
-    base, circuit = p.encoding.constraint.circuit, p.circuit if q.parameters.weights is None else q.circuit
-    same_rules = (
-        base is q.encoding.constraint.circuit or base.fingerprint == q.encoding.constraint.circuit.fingerprint
-    )
-    if not same_rules or not (
-        p.circuit is base or circuit is p.circuit or circuit.fingerprint == p.circuit.fingerprint
-    ):
+    circuit = p.circuit if q.parameters.weights is None else q.circuit
+    one_circuit = p.parameters.weights is None or _same(p.circuit, circuit)
+    if not (one_circuit and _same(p.encoding.support or p.circuit, q.encoding.support or q.circuit)):
         raise IntractableError(
             "kl_divergence needs two distributions on one constraint, with weights on one circuit"
         )
@@ -257,6 +240,6 @@ def _kl_divergence(p: CircuitDistribution, q: CircuitDistribution) -> Tensor:
             divergence = divergence - (flow * logs.nan_to_num(neginf=0)).sum(-1)
             impossible = impossible | ((flow > 0) & (logs == -math.inf)).any(-1)
     if (known := q.parameters.evidence) is not None:
-        excluded = torch.stack([known > 0, known < 1], -1).flatten(-2)
+        excluded = engine.ruled_out(circuit, known)
         impossible = impossible | ((flows[0] > 0) & excluded).any(-1)
     return divergence.masked_fill(impossible, math.inf)

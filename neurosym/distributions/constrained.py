@@ -6,8 +6,8 @@ from typing import Any
 from torch import Tensor
 from torch.nn.functional import pad
 
-from neurosym.distributions.circuit_distribution import CircuitDistribution, Parameters
-from neurosym.distributions.encodings import Bits, Classes, encoding_for
+from neurosym.distributions.circuit_distribution import CircuitDistribution
+from neurosym.distributions.encodings import Bits, Classes, Parameters, encoding_for
 from neurosym.engine import log_values
 from neurosym.logic.constraint import Constraint
 from neurosym.logic.variables import side_by_side

@@ -1,15 +1,16 @@
-"""How the values that users see map to a circuit's Boolean variables."""
+"""How the values that users see map to a circuit's variables."""
 
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from neurosym import engine
+from neurosym.circuit import Circuit
 from neurosym.circuit.weighting import Groups
 from neurosym.compiler.formula import Formula
 from neurosym.logic.constraint import Constraint, all_of
@@ -42,11 +43,51 @@ def log_softmax_in(values: Tensor, groups: Groups) -> Tensor:
     return torch.cat(parts, -1).masked_fill(values == -math.inf, -math.inf)
 
 
-class Bits:
+class Parameters(NamedTuple):
+    """The engine's `Factors` with batch axes that broadcast, and the log-weights `(..., K)` of a mixture.
+
+    In a mixture, the factors have a component axis before their last one.
+    """
+
+    leaves: Tensor | None = None
+    weights: Tensor | None = None
+    evidence: Tensor | None = None
+    mixing: Tensor | None = None
+
+
+class Encoding:
+    """All that a distribution knows about its variables."""
+
+    event_size: int
+    discrete = True
+    support: Circuit | None = None  # a constraint's own circuit
+
+    def evidence(self, value: Any, like: Tensor) -> Tensor:
+        """Users' values as one for each of the circuit's variables, with NaN for unknown."""
+        raise NotImplementedError
+
+    def values(self, states: Tensor, evidence: Tensor | None, draw: bool) -> Tensor:
+        """Users' values from the engine's states. Continuous ones are drawn, or else at their peaks."""
+        raise NotImplementedError
+
+    def mean(self, leaves: Tensor, evidence: Tensor | None) -> Tensor:
+        """What `mean` returns, from the leaves' probabilities."""
+        raise NotImplementedError
+
+    def factors(self, parameters: Parameters, peaks: bool) -> tuple[Tensor | None, ...]:
+        """Leaves, weights and evidence for the engine. With `peaks`, unknown densities count at their highest."""
+        return parameters[:3]
+
+    def for_states(self, parameters: Parameters) -> Parameters:
+        """The parameters for queries that return states."""
+        return Parameters(*[x if x is None else x.detach() for x in parameters])
+
+
+class Bits(Encoding):
     """Each output is 0 or 1. The constraint's inputs are no part of the event."""
 
     def __init__(self, constraint: Constraint) -> None:
-        self.constraint = constraint
+        self.constraint, self.support = constraint, constraint.circuit
         self.num_outputs, self.num_inputs = len(constraint.outputs), len(constraint.inputs)
         self.event_size = self.num_outputs
 
@@ -74,13 +115,18 @@ class Bits:
         bits = self.bits(torch.as_tensor(value).detach(), like)
         return pad(bits, (0, self.num_inputs), value=math.nan) if self.num_inputs else bits
 
-    def values(self, states: Tensor) -> Tensor:
-        """The inverse of `evidence`, for whole states."""
-        return states[..., : self.num_outputs]
+    def values(self, states: Tensor, evidence: Tensor | None, draw: bool) -> Tensor:
+        return states[..., : self.num_outputs] if self.num_inputs else states
 
-    def mean(self, marginals: Tensor) -> Tensor:
-        """What `mean` returns, from the probability that each variable is on."""
-        return marginals[..., : self.num_outputs]
+    def mean(self, leaves: Tensor, evidence: Tensor | None) -> Tensor:
+        # Rounding may pass 1, which `binary_cross_entropy` rejects.
+        return leaves[..., 1 : 2 * self.num_outputs : 2].contiguous().clamp(max=1)
+
+    def for_states(self, parameters: Parameters) -> Parameters:
+        """A network's infinite logits must not leave a row without a valid state."""
+        leaves, weights, evidence, mixing = parameters
+        leaves, weights, mixing = [x if x is None else bounded(x.detach()) for x in (leaves, weights, mixing)]
+        return Parameters(leaves, weights, evidence, mixing)
 
 
 class Categories(Bits):
@@ -134,11 +180,13 @@ class Categories(Bits):
             parts.append(bits.flatten(-2))
         return torch.cat(parts, -1)
 
-    def values(self, states: Tensor) -> Tensor:
-        return torch.cat([part.argmax(-1) for part in split_groups(super().values(states), self.groups)], -1)
+    def values(self, states: Tensor, evidence: Tensor | None, draw: bool) -> Tensor:
+        return torch.cat(
+            [part.argmax(-1) for part in split_groups(states[..., : self.num_outputs], self.groups)], -1
+        )
 
-    def mean(self, marginals: Tensor) -> Tensor:
-        flat = super().mean(marginals)
+    def mean(self, leaves: Tensor, evidence: Tensor | None) -> Tensor:
+        flat = super().mean(leaves, evidence)
         return flat if self.classes is None else flat.unflatten(-1, (self.event_size, self.classes))
 
 

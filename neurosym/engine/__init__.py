@@ -2,7 +2,15 @@
 
 from neurosym.engine.backend import Factors, log_values
 from neurosym.engine.dispatch import use_backend
-from neurosym.engine.passes import best_state, best_states, drawn_states, flows, log_value
+from neurosym.engine.passes import (
+    best_state,
+    best_states,
+    drawn_states,
+    flows,
+    log_value,
+    ruled_out,
+    total_flows,
+)
 
 __all__ = [
     "Factors",
@@ -12,5 +20,7 @@ __all__ = [
     "flows",
     "log_value",
     "log_values",
+    "ruled_out",
+    "total_flows",
     "use_backend",
 ]

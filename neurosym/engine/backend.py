@@ -1,5 +1,6 @@
 """What every backend computes."""
 
+from collections.abc import Iterator
 from typing import NamedTuple, Protocol
 
 import torch
@@ -14,7 +15,7 @@ class Factors(NamedTuple):
 
     `leaves` and `weights` hold log-values, and `None` means all ones. A matrix of half the width holds
     logits: column `i` stands for the pair `2i, 2i + 1`, with the values `sigmoid(-z), sigmoid(z)`.
-    `evidence` has 0, 1 or NaN for each variable, and zeroes the leaves that contradict it; 0.5 zeroes both.
+    `evidence` has a state or NaN for each variable, and zeroes the leaves that contradict it.
     """
 
     leaves: Tensor | None = None
@@ -27,7 +28,20 @@ class Factors(NamedTuple):
         for matrix in present:
             if matrix.shape[0] != 1:
                 return matrix
-        return present[0]
+        return present[-1]  # Evidence is the cheapest to repeat.
+
+    def repeat(self, copies: int) -> "Factors":
+        """All the rows, `copies` times over."""
+        template = self.template()
+        return Factors(
+            *(m if m is None or (len(m) == 1 and m is not template) else m.repeat(copies, 1) for m in self)
+        )
+
+
+def pieces(factors: Factors, step: int) -> Iterator[tuple[slice, Factors]]:
+    for first in range(0, len(factors.template()), step):
+        place = slice(first, first + step)
+        yield place, Factors(*(m if m is None or len(m) == 1 else m[place] for m in factors))
 
 
 def log_values(matrix: Tensor, width: int) -> Tensor:
@@ -48,11 +62,12 @@ class Backend(Protocol):
     """Rows whose value is zero get `-inf` and no flow. Rows with a NaN factor get NaN."""
 
     def flows(
-        self, schedule: Schedule, factors: Factors, leaf_width: int, weight_width: int
+        self, schedule: Schedule, factors: Factors, leaf_width: int, weight_width: int, scale: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The root's log-value `(rows,)`, and its gradients for the leaves and for the weights.
 
         The widths ask for a gradient by log-values (the flows), by logits (half), or for none (0).
+        A `scale`, `(rows,)`, multiplies them, and has those for the weights added up into one row.
         """
 
     def tangents(self, schedule: Schedule, factors: Factors, direction: Tensor, scale: Tensor) -> Tensor:

@@ -36,7 +36,13 @@ def _program(schedule: Schedule) -> _Program:
         targets = slots[schedule.one + 1 :]
         counts = [len(arities), len(targets), len(schedule.edges), num_shares]
         header = [schedule.num_leaves, schedule.num_weights, num_slots, *counts]
-        parts = [header, schedule.runs.ravel(), targets, slots[schedule.edges].ravel()]
+        parts = [
+            header,
+            schedule.runs.ravel(),
+            targets,
+            slots[schedule.edges].ravel(),
+            schedule.cardinalities,
+        ]
         code = np.concatenate(parts, dtype=np.int32)
         schedule.prepared["cpu"] = _Program(code, num_slots, num_shares, int(arities.max()))
     return schedule.prepared["cpu"]
@@ -91,7 +97,9 @@ def _launch(kernel: Any, schedule: Schedule, factors: Factors, tapes: int, *argu
     workspace = _workspace.take(len(parts) * size * log_value.itemsize, dtype)
 
     def work(part: int) -> None:
-        kernel(program.code, workspace[part * size :], lanes, *parts[part], inputs, log_value, *arguments)
+        kernel(
+            program.code, workspace[part * size :], lanes, (part, *parts[part]), inputs, log_value, *arguments
+        )
 
     run_all(work, len(parts))
     return torch.from_numpy(log_value)
@@ -106,13 +114,19 @@ def _array(tensor: Tensor) -> Matrix:
 
 
 def flows(
-    schedule: Schedule, factors: Factors, leaf_width: int, weight_width: int
+    schedule: Schedule, factors: Factors, leaf_width: int, weight_width: int, scale: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
     template = factors.template()
-    leaves = template.new_empty((template.shape[0], leaf_width))
-    weights = template.new_empty((template.shape[0], weight_width))
+    rows, dtype = template.shape[0], _DTYPES[template.dtype]
+    leaves = template.new_empty((rows, leaf_width))
+    if scale is None:
+        weights, seeds = template.new_empty((rows, weight_width)), _ABSENT[dtype]
+    else:  # Each thread adds up into a row of its own, and the lanes past the last row add nothing.
+        weights = template.new_zeros((torch.get_num_threads(), weight_width))
+        seeds = np.append(_array(scale), np.zeros(_VECTOR_BYTES, dtype))[:, None]
     tapes = 1 if leaf_width or weight_width else 0
-    return _launch(flow_kernel, schedule, factors, tapes, leaves.numpy(), weights.numpy()), leaves, weights
+    log_value = _launch(flow_kernel, schedule, factors, tapes, seeds, leaves.numpy(), weights.numpy())
+    return log_value, leaves, weights if scale is None else weights.sum(0, keepdim=True)
 
 
 def tangents(schedule: Schedule, factors: Factors, direction: Tensor, scale: Tensor) -> Tensor:
@@ -123,14 +137,14 @@ def tangents(schedule: Schedule, factors: Factors, direction: Tensor, scale: Ten
 
 def states(schedule: Schedule, factors: Factors, draws: int | None) -> tuple[Tensor, Tensor]:
     template = factors.template()
-    rows, variables = template.shape[0], schedule.num_leaves // 2
+    rows, variables = template.shape[0], len(schedule.cardinalities)
     if draws is None:
         best = template.new_empty((1, rows, variables))
         return _launch(state_kernel, schedule, factors, 1, best.numpy(), False, 0), best
     # Copies of a few rows fill the lanes and threads that would otherwise idle through every draw.
     copies = max(1, min(draws, _VECTOR_BYTES // 4 * torch.get_num_threads() // max(rows, 1)))
     if copies > 1:
-        factors = Factors(*(m if m is None else m.expand(rows, -1).repeat(copies, 1) for m in factors))
+        factors = factors.repeat(copies)
     drawn = template.new_empty((-(-draws // copies), copies * rows, variables))
     log_value = _launch(
         state_kernel, schedule, factors, 1, drawn.numpy(), True, int(torch.randint(2**62, ()))

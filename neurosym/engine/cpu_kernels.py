@@ -38,13 +38,14 @@ Matrix = NDArray[Any]
 Vector = Any  # a `Lanes` value
 Table = Any  # a pointer to `Lanes` values
 
-# Kernels allocate nothing, so they need no reference counting.
+# A kernel's `part` is its number, its first row and its end row. Kernels allocate nothing,
+# so they need no reference counting.
 kernel = partial(jit, _nrt=False)
 helper = partial(jit, _nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True)
 inline = partial(helper, forceinline=True)
 
 LN2 = math.log(2)
-#: `code` starts with this many counts, which `_open` reads. Runs, targets and edges follow.
+#: `code` starts with this many counts, which `_open` reads. Runs, targets, edges and cardinalities follow.
 HEADER = 7
 
 
@@ -61,17 +62,19 @@ class Tile(NamedTuple):
     runs: Any  # arity and length
     targets: Any  # each node's slot
     edges: Any  # three slots each
+    cardinalities: Any
     zero: Vector
     values: Table  # mantissa and exponent of each slot
     flows: Table  # one for each slot
     sigmoids: Table  # of the leaves and weights that came as logits
     staging: Table  # columns on their way in or out
+    undefined: Table  # one vector: NaN where a weight is
     tape: Table
 
 
 def workspace_vectors(num_slots: int, num_factors: int, tape: int) -> int:
     """The size of the tables that `_open` lays out."""
-    return 3 * num_slots + 2 * num_factors + tape
+    return 3 * num_slots + 2 * num_factors + 1 + tape
 
 
 @inline
@@ -85,10 +88,11 @@ def _open(code: Indices, workspace: Matrix, lanes: tuple[int, ...]) -> Tile:
     flows = advance(values, 2 * slots)
     sigmoids = advance(flows, slots)
     staging = advance(sigmoids, leaves + weights)
+    undefined = advance(staging, leaves + weights)
     return Tile(
         leaves, weights, slots, num_runs, nodes, head[5], head[6],
-        runs, targets, advance(targets, nodes),
-        zero, values, flows, sigmoids, staging, advance(staging, leaves + weights),
+        runs, targets, advance(targets, nodes), advance(targets, nodes + 3 * head[5]),
+        zero, values, flows, sigmoids, staging, undefined, advance(undefined, 1),
     )  # fmt: skip
 
 
@@ -182,23 +186,33 @@ def _store(values: Table, slot: int, total: Vector, exponent: Vector) -> None:
 
 @helper
 def _upward(
-    tile: Tile, inputs: tuple[Matrix, Matrix, Matrix], row: int, maximise: bool, keep: bool, result: Matrix
+    tile: Tile,
+    inputs: tuple[Matrix, Matrix, Matrix],
+    row: int,
+    warm: bool,
+    maximise: bool,
+    keep: bool,
+    result: Matrix,
 ) -> Vector:
     """Write the root's log-value, and return the root's flow: 1, 0 if its value is zero, or NaN.
 
     With `maximise`, a share is 1 for a best edge and otherwise 0. Without `keep`, no tape is left.
+    A `warm` workspace still holds the weights of the last tile, which may be shared.
     """
     leaves, weights, evidence = inputs
     values, edges, targets, tape, zero = tile.values, tile.edges, tile.targets, tile.tape, tile.zero
     one, weighted = tile.num_leaves + tile.num_weights, weights.shape[1] > 0
-    invalid = _load(tile, leaves, row, np.int64(0), np.int64(tile.num_leaves))
-    invalid += _load(tile, weights, row, np.int64(tile.num_leaves), np.int64(tile.num_weights))
+    if len(weights) > 1 or not warm:
+        tile.undefined[0] = _load(tile, weights, row, np.int64(tile.num_leaves), np.int64(tile.num_weights))
+    invalid = tile.undefined[0] + _load(tile, leaves, row, np.int64(0), np.int64(tile.num_leaves))
     values[2 * one], values[2 * one + 1] = zero + 1.0, zero
     _read(evidence, row, tile.staging)
+    at = 1
     for variable in range(evidence.shape[1]):
-        off, on = 4 * variable + 1, 4 * variable + 3
-        values[off] = if_less(0.25, tile.staging[variable], -np.inf, values[off])
-        values[on] = if_less(tile.staging[variable], 0.75, -np.inf, values[on])
+        for state in range(tile.cardinalities[variable]):
+            gap = tile.staging[variable] - state
+            values[at] = if_less(0.0, gap * gap, -np.inf, values[at])
+            at += 2
 
     node = edge = 0
     for run in range(tile.num_runs):
@@ -245,8 +259,10 @@ def _upward(
 
 
 @inline
-def _start(tile: Tile, flows: Table, seed: Vector) -> None:
-    for slot in range(tile.num_slots):
+def _start(tile: Tile, flows: Table, seed: Vector, keep_weights: bool) -> None:
+    for slot in range(tile.num_leaves):
+        flows[slot] = tile.zero
+    for slot in range(tile.num_leaves + keep_weights * tile.num_weights, tile.num_slots):
         flows[slot] = tile.zero
     flows[tile.targets[tile.num_nodes - 1]] = seed
 
@@ -268,11 +284,10 @@ def _send(tile: Tile, flows: Table, edge: int, flow: Vector) -> None:
 
 
 @helper
-def _downward(tile: Tile, seed: Vector) -> None:
+def _downward(tile: Tile) -> None:
     """Send flow from the root in proportion to the shares."""
     flows, node, edge = tile.flows, tile.num_nodes + 0, tile.num_edges + 0
     tape = advance(tile.tape, tile.num_shares)
-    _start(tile, flows, seed)
     for run in range(tile.num_runs - 1, -1, -1):
         arity, end = tile.runs[2 * run], node - tile.runs[2 * run + 1]
         if arity == 1:
@@ -298,7 +313,7 @@ def _descend(tile: Tile, draw: bool, counter: int, rows: int) -> None:
     """Send all of a node's flow down one edge: drawn by the shares, or the first that has any."""
     flows, node, edge = tile.flows, tile.num_nodes + 0, tile.num_edges + 0
     tape = advance(tile.tape, tile.num_shares)
-    _start(tile, flows, tile.zero + 1.0)
+    _start(tile, flows, tile.zero + 1.0, False)
     for run in range(tile.num_runs - 1, -1, -1):
         arity, end = tile.runs[2 * run], node - tile.runs[2 * run + 1]
         stride = 0 if arity == 1 else arity
@@ -323,15 +338,15 @@ def _descend(tile: Tile, draw: bool, counter: int, rows: int) -> None:
 
 
 @helper
-def _export(tile: Tile, first: int, count: int, matrix: Matrix, row: int) -> None:
-    """Write the flows of `count` slots or, to a matrix half as wide, the gradients of their logits."""
+def _gradients(tile: Tile, first: int, count: int, columns: int) -> Table:
+    """The flows of `count` slots or, for half as many columns, the gradients of their logits."""
     flows, sigmoids = advance(tile.flows, first), advance(tile.sigmoids, first)
-    if matrix.shape[1] != count:
-        for column in range(matrix.shape[1]):
-            off, on = 2 * column, 2 * column + 1
-            tile.staging[column] = flows[on] * sigmoids[off] - flows[off] * sigmoids[on]
-        flows = tile.staging
-    _write(flows, matrix, row)
+    if columns == count:
+        return flows
+    for column in range(columns):
+        off, on = 2 * column, 2 * column + 1
+        tile.staging[column] = flows[on] * sigmoids[off] - flows[off] * sigmoids[on]
+    return tile.staging
 
 
 @kernel
@@ -339,21 +354,33 @@ def flow_kernel(
     code: Indices,
     workspace: Matrix,
     lanes: tuple[int, ...],
-    first_row: int,
-    end_row: int,
+    part: tuple[int, int, int],
     inputs: tuple[Matrix, Matrix, Matrix],
     log_value: Matrix,
+    scale: Matrix,
     leaf_flows: Matrix,
     weight_flows: Matrix,
 ) -> None:
     tile = _open(code, workspace, lanes)
-    keep = leaf_flows.shape[1] + weight_flows.shape[1] > 0
-    for row in range(first_row, end_row, len(lanes)):
-        seed = _upward(tile, inputs, row, np.bool_(False), keep, log_value)
+    keep, summed = leaf_flows.shape[1] + weight_flows.shape[1] > 0, scale.shape[1] > 0
+    for row in range(part[1], part[2], len(lanes)):
+        seed = _upward(tile, inputs, row, row > part[1], np.bool_(False), keep, log_value)
         if keep:
-            _downward(tile, seed)
-            _export(tile, np.int64(0), np.int64(tile.num_leaves), leaf_flows, row)
-            _export(tile, np.int64(tile.num_leaves), np.int64(tile.num_weights), weight_flows, row)
+            _read(scale, row, tile.staging)
+            _start(tile, tile.flows, seed * tile.staging[0] if summed else seed, summed and row > part[1])
+            _downward(tile)
+            _write(
+                _gradients(tile, np.int64(0), np.int64(tile.num_leaves), leaf_flows.shape[1]), leaf_flows, row
+            )
+        if keep and (not summed or row + len(lanes) >= part[2]):
+            table = _gradients(
+                tile, np.int64(tile.num_leaves), np.int64(tile.num_weights), weight_flows.shape[1]
+            )
+            if summed:
+                for index in range(weight_flows.shape[1] * len(lanes)):
+                    weight_flows[part[0], index // len(lanes)] += as_scalars(table)[index]
+            else:
+                _write(table, weight_flows, row)
 
 
 @kernel
@@ -361,8 +388,7 @@ def state_kernel(
     code: Indices,
     workspace: Matrix,
     lanes: tuple[int, ...],
-    first_row: int,
-    end_row: int,
+    part: tuple[int, int, int],
     inputs: tuple[Matrix, Matrix, Matrix],
     log_value: Matrix,
     states: Matrix,
@@ -371,12 +397,16 @@ def state_kernel(
 ) -> None:
     """`states` is `(draws, rows, variables)`. A draw depends on its place alone, not on the tiling."""
     tile, rows = _open(code, workspace, lanes), len(log_value)
-    for row in range(first_row, end_row, len(lanes)):
-        _upward(tile, inputs, row, not draw, np.bool_(True), log_value)
+    for row in range(part[1], part[2], len(lanes)):
+        _upward(tile, inputs, row, row > part[1], not draw, np.bool_(True), log_value)
         for index in range(len(states)):
             _descend(tile, draw, seed + index * tile.num_nodes * rows + row, rows)
+            leaf = 0
             for variable in range(states.shape[2]):
-                tile.staging[variable] = tile.flows[2 * variable + 1]
+                chosen = tile.zero
+                for state in range(1, tile.cardinalities[variable]):
+                    chosen += tile.flows[leaf + state] * state
+                tile.staging[variable], leaf = chosen, leaf + tile.cardinalities[variable]
             _write(tile.staging, states[index], row)
 
 
@@ -390,8 +420,7 @@ def tangent_kernel(
     code: Indices,
     workspace: Matrix,
     lanes: tuple[int, ...],
-    first_row: int,
-    end_row: int,
+    part: tuple[int, int, int],
     inputs: tuple[Matrix, Matrix, Matrix],
     log_value: Matrix,
     direction: Matrix,
@@ -405,8 +434,8 @@ def tangent_kernel(
     # The values are spent once the shares are known, so tangents take their place.
     tangents, flows, shares = tile.values, tile.flows, tile.tape
     gaps = advance(shares, tile.num_shares)
-    for row in range(first_row, end_row, len(lanes)):
-        seed = _upward(tile, inputs, row, np.bool_(False), np.bool_(True), log_value)
+    for row in range(part[1], part[2], len(lanes)):
+        seed = _upward(tile, inputs, row, np.bool_(False), np.bool_(False), np.bool_(True), log_value)
         _read(direction, row, tangents)
         tangents[direction.shape[1]] = tile.zero
         node = edge = at = 0
@@ -426,9 +455,9 @@ def tangent_kernel(
                 tangents[tile.targets[node]] = mean
                 node, edge = node + 1, edge + arity
 
-        _start(tile, flows, seed)
+        _start(tile, flows, seed, False)
         _read(scale, row, tile.staging)
-        _start(tile, tangents, seed * tile.staging[0])
+        _start(tile, tangents, seed * tile.staging[0], False)
         for run in range(tile.num_runs - 1, -1, -1):
             arity = tile.runs[2 * run]
             for _ in range(tile.runs[2 * run + 1]):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from neurosym.circuit import Circuit
-from neurosym.engine import cpu, ranking, reference
+from neurosym.engine import cpu, dense, ranking, reference
 from neurosym.engine.backend import Backend, Factors
 from neurosym.engine.levelwise import Levelwise
 from neurosym.engine.schedule import schedule_of
@@ -79,7 +79,9 @@ def _operator(shapes: Callable[..., list[tuple[int, ...]]]) -> Callable[[F], F]:
     return register
 
 
-@_operator(lambda rows, leaf_width, weight_width, _: [(rows,), (rows, leaf_width), (rows, weight_width)])
+@_operator(
+    lambda rows, leaves, weights, _, scale: [(rows,), (rows, leaves), (rows if scale is None else 1, weights)]
+)
 def flows(
     key: str,
     leaves: Tensor | None,
@@ -88,9 +90,14 @@ def flows(
     leaf_width: int,
     weight_width: int,
     skip_free: bool,
+    scale: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    factors, schedule = Factors(leaves, weights, evidence), schedule_of(Circuit.live[key], skip_free)
-    return _backend_for(factors).flows(schedule, factors, leaf_width, weight_width)
+    factors, circuit = Factors(leaves, weights, evidence), Circuit.live[key]
+    if dense.applies(circuit, factors) and (scale is not None or not weight_width):
+        return dense.flows(circuit, factors, leaf_width, weight_width, scale)
+    return _backend_for(factors).flows(
+        schedule_of(circuit, skip_free), factors, leaf_width, weight_width, scale
+    )
 
 
 @_operator(lambda rows, direction, _: [direction.shape])
@@ -126,8 +133,10 @@ def drawn_states(
     nonce: Tensor,
 ) -> tuple[Tensor, Tensor]:
     """`nonce` is a fresh random tensor, which stops the compiler from merging two calls."""
-    factors = Factors(leaves, weights, evidence)
-    return _backend_for(factors).states(schedule_of(Circuit.live[key]), factors, draws)
+    factors, circuit = Factors(leaves, weights, evidence), Circuit.live[key]
+    if dense.applies(circuit, factors):
+        return dense.draw(circuit, factors, draws)
+    return _backend_for(factors).states(schedule_of(circuit), factors, draws)
 
 
 @_operator(lambda rows, variables, k: [(k, rows), (k, rows, variables)])

@@ -1,13 +1,12 @@
 """A backend made of three passes over `(nodes, rows)` tensors, as the reference and the GPU provide."""
 
 import math
-from collections.abc import Iterator
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 import torch
 from torch import Tensor
 
-from neurosym.engine.backend import Factors, log_values, pull_back
+from neurosym.engine.backend import Factors, log_values, pieces, pull_back
 from neurosym.engine.schedule import Schedule
 
 Reduction = Literal["sum", "max", "draw"]
@@ -27,12 +26,20 @@ class Passes(Protocol):
         """Each edge adds its share of its node's flow, plus its source, to its three factors."""
 
 
-def on_device(schedule: Schedule, name: str, device: torch.device) -> Tensor:
-    """An array of the schedule, copied to the device once."""
+def on_device(schedule: Any, name: str, device: torch.device) -> Tensor:
+    """An array of a schedule, copied to the device once."""
     if (name, device) not in schedule.prepared:
         with torch.inference_mode(False):  # An inference tensor would break later training.
             schedule.prepared[name, device] = torch.tensor(getattr(schedule, name), device=device)
     return schedule.prepared[name, device]
+
+
+def contradicted(schedule: Any, evidence: Tensor) -> Tensor:
+    """Which leaves `(..., leaves)` the evidence rules out."""
+    variables, states = (
+        on_device(schedule, name, evidence.device) for name in ("leaf_variables", "leaf_states")
+    )
+    return (evidence.index_select(-1, variables) - states).abs() > 0
 
 
 def fill_factors(schedule: Schedule, factors: Factors, zeros: Tensor) -> Tensor:
@@ -43,8 +50,7 @@ def fill_factors(schedule: Schedule, factors: Factors, zeros: Tensor) -> Tensor:
             target.copy_(log_values(matrix, len(target)).T)
     defined = zeros.amax(0) < math.inf
     if factors.evidence is not None:
-        leaves[::2].masked_fill_(factors.evidence.T > 0.25, -math.inf)
-        leaves[1::2].masked_fill_(factors.evidence.T < 0.75, -math.inf)
+        leaves.masked_fill_(contradicted(schedule, factors.evidence).T, -math.inf)
     return defined
 
 
@@ -55,29 +61,30 @@ class Levelwise:
         self.passes = passes
 
     def flows(
-        self, schedule: Schedule, factors: Factors, leaf_width: int, weight_width: int
+        self, schedule: Schedule, factors: Factors, leaf_width: int, weight_width: int, scale: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor]:
         template = factors.template()
-        rows = len(template)
-        results = [template.new_empty(shape) for shape in (rows, (rows, leaf_width), (rows, weight_width))]
-        for place, piece in _pieces(schedule, factors):
-            log_value, shares = self._upward(schedule, piece, "sum")
-            results[0][place] = log_value
-            if leaf_width or weight_width:
-                flows = self._downward(schedule, shares, log_value)[: schedule.one].T
-                parts = flows.split([schedule.num_leaves, schedule.num_weights], dim=1)
-                for result, part, matrix in zip(results[1:], parts, piece, strict=False):
-                    if result.shape[1] == part.shape[1]:
-                        result[place] = part
-                    elif result.shape[1] and matrix is not None:
-                        result[place] = pull_back(part, matrix)
-        return results[0], results[1], results[2]
+        roots, leaves = template.new_empty(len(template)), template.new_empty(len(template), leaf_width)
+        weights = template.new_zeros(len(template) if scale is None else 1, weight_width)
+        for place, piece in pieces(factors, _rows_at_once(schedule)):
+            roots[place], shares = self._upward(schedule, piece, "sum")
+            if not (leaf_width or weight_width):
+                continue
+            flows = self._downward(schedule, shares, roots[place])[: schedule.one].T
+            flows = flows if scale is None else flows * scale[place, None]
+            if leaf_width:
+                leaves[place] = _narrowed(flows[:, : schedule.num_leaves], piece.leaves, leaf_width)
+            if weight_width and scale is None:
+                weights[place] = _narrowed(flows[:, schedule.num_leaves :], piece.weights, weight_width)
+            elif weight_width:
+                weights += _narrowed(flows[:, schedule.num_leaves :], piece.weights, weight_width).sum(0)
+        return roots, leaves, weights
 
     def tangents(self, schedule: Schedule, factors: Factors, direction: Tensor, scale: Tensor) -> Tensor:
         result = direction.new_empty(direction.shape)
         edges, starts = (on_device(schedule, name, direction.device) for name in ("edges", "starts"))
         parents = schedule.one + 1 + torch.repeat_interleave(starts.diff(), output_size=len(edges))
-        for place, piece in _pieces(schedule, factors):
+        for place, piece in pieces(factors, _rows_at_once(schedule)):
             log_value, shares = self._upward(schedule, piece, "sum")
             flows = self._downward(schedule, shares, log_value)
             tangents = torch.zeros_like(flows)
@@ -91,13 +98,16 @@ class Levelwise:
 
     def states(self, schedule: Schedule, factors: Factors, draws: int | None) -> tuple[Tensor, Tensor]:
         template, copies = factors.template(), max(draws or 1, 1)
-        rows, variables = len(template), schedule.num_leaves // 2
-        factors = Factors(*(m if m is None else m.expand(rows, -1).repeat(copies, 1) for m in factors))
-        roots, states = template.new_empty(copies * rows), template.new_empty(copies * rows, variables)
-        for place, piece in _pieces(schedule, factors):
+        rows, shape = len(template), (copies * len(template), len(schedule.cardinalities))
+        variables, codes = (
+            on_device(schedule, name, template.device) for name in ("leaf_variables", "leaf_states")
+        )
+        roots, states = template.new_empty(copies * rows), template.new_zeros(shape)
+        for place, piece in pieces(factors.repeat(copies), _rows_at_once(schedule)):
             roots[place], shares = self._upward(schedule, piece, "max" if draws is None else "draw")
-            states[place] = self._downward(schedule, shares, roots[place])[1 : schedule.num_leaves : 2].T
-        return roots[:rows], states.view(copies, rows, variables)[:draws]
+            chosen = self._downward(schedule, shares, roots[place])[: schedule.num_leaves]
+            states[place].index_add_(1, variables, chosen.T * codes)
+        return roots[:rows], states.view(copies, rows, shape[1])[:draws]
 
     def _upward(self, schedule: Schedule, factors: Factors, reduction: Reduction) -> tuple[Tensor, Tensor]:
         template = factors.template()
@@ -113,8 +123,9 @@ class Levelwise:
         return flows
 
 
-def _pieces(schedule: Schedule, factors: Factors) -> Iterator[tuple[slice, Factors]]:
-    step = max(1, WORKSPACE_ELEMENTS // (schedule.num_nodes + len(schedule.edges)))
-    for first in range(0, len(factors.template()), step):
-        place = slice(first, first + step)
-        yield place, Factors(*(m if m is None or len(m) == 1 else m[place] for m in factors))
+def _narrowed(flows: Tensor, matrix: Tensor | None, width: int) -> Tensor:
+    return flows if matrix is None or flows.shape[1] == width else pull_back(flows, matrix)
+
+
+def _rows_at_once(schedule: Schedule) -> int:
+    return max(1, WORKSPACE_ELEMENTS // (schedule.num_nodes + len(schedule.edges)))

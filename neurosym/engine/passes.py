@@ -8,6 +8,8 @@ from torch import Tensor
 from neurosym.circuit import Circuit
 from neurosym.engine import dispatch
 from neurosym.engine.backend import Factors, pull_back
+from neurosym.engine.levelwise import contradicted
+from neurosym.engine.schedule import schedule_of
 
 
 def log_value(circuit: Circuit, factors: Factors) -> Tensor:
@@ -17,10 +19,10 @@ def log_value(circuit: Circuit, factors: Factors) -> Tensor:
     tracking = torch.is_grad_enabled()
     leaf_width = leaves.shape[1] if tracking and leaves is not None and leaves.requires_grad else 0
     weight_width = weights.shape[1] if tracking and weights is not None and weights.requires_grad else 0
-    sum_to_one = leaves is not None and leaves.shape[1] == circuit.num_variables and evidence is None
+    sum_to_one = leaves is not None and leaves.shape[1] != circuit.one and evidence is None
     if leaf_width or weight_width:
         return _LogValue.apply(circuit, leaves, weights, evidence, leaf_width, weight_width, sum_to_one)
-    return dispatch.flows(circuit.key, leaves, weights, evidence, 0, 0, sum_to_one)[0]
+    return dispatch.flows(circuit.key, leaves, weights, evidence, 0, 0, sum_to_one, None)[0]
 
 
 def flows(circuit: Circuit, factors: Factors, of_weights: bool = False) -> tuple[Tensor, Tensor, Tensor]:
@@ -31,6 +33,19 @@ def flows(circuit: Circuit, factors: Factors, of_weights: bool = False) -> tuple
     _check(circuit, factors)
     leaves, weights, evidence = factors
     return _Flows.apply(circuit, leaves, weights, evidence, circuit.num_weights if of_weights else 0)
+
+
+def total_flows(
+    circuit: Circuit, factors: Factors, scale: Tensor, of_leaves: bool = False
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Like `flows`, times each row's `scale`, without gradients, and with the weights' added up to `(1, weights)`."""
+    constants = _constants(circuit, factors)
+    if scale.shape != constants.template().shape[:1] or (
+        factors.weights is not None and len(factors.weights) > 1
+    ):
+        raise ValueError("total flows need one scale for each row, and weights that all rows share")
+    scale = scale.to(constants.template())
+    return dispatch.flows(circuit.key, *constants, circuit.one * of_leaves, circuit.num_weights, False, scale)
 
 
 def best_state(circuit: Circuit, factors: Factors) -> tuple[Tensor, Tensor]:
@@ -49,6 +64,11 @@ def drawn_states(circuit: Circuit, factors: Factors, draws: int) -> tuple[Tensor
     return dispatch.drawn_states(circuit.key, *constants, circuit.num_variables, draws, torch.rand(()))
 
 
+def ruled_out(circuit: Circuit, evidence: Tensor) -> Tensor:
+    """Which leaves, `(..., leaves)`, contradict the evidence."""
+    return contradicted(schedule_of(circuit), evidence)
+
+
 def _constants(circuit: Circuit, factors: Factors) -> Factors:
     _check(circuit, factors)
     return Factors(*[matrix if matrix is None else matrix.detach() for matrix in factors])
@@ -64,7 +84,9 @@ def _check(circuit: Circuit, factors: Factors) -> None:
         if matrix is None:
             continue
         rows, columns = matrix.shape
-        fits = columns == width or (2 * columns == width and name != "evidence")
+        fits = columns == width or (
+            2 * columns == width and (name == "weights" or (name == "leaves" and circuit.boolean))
+        )
         if not fits or (rows != 1 and rows != template.shape[0]):
             raise ValueError(
                 f"{name} of shape {(rows, columns)} do not fit {template.shape[0]} rows of {width}"
@@ -87,21 +109,29 @@ class _LogValue(torch.autograd.Function):
         weight_width: int,
         skip_free: bool,
     ) -> Tensor:
-        result, *gradients = dispatch.flows(
-            circuit.key, leaves, weights, evidence, leaf_width, weight_width, skip_free
-        )
-        ctx.circuit = circuit
+        # Shared weights wait for the rows' upstream gradients, so that they are added up in the pass.
+        ctx.deferred = (
+            weight_width > 0 and Factors(leaves, weights, evidence).template().shape[0] > weights.shape[0]
+        )  # type: ignore[union-attr]
+        ctx.circuit, ctx.widths = circuit, (leaf_width, weight_width)
+        widths = (0, 0) if ctx.deferred else (leaf_width, weight_width)
+        result, *gradients = dispatch.flows(circuit.key, leaves, weights, evidence, *widths, skip_free, None)
         ctx.save_for_backward(leaves, weights, evidence, *gradients)
         return result
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         leaves, weights, evidence, for_leaves, for_weights = ctx.saved_tensors
-        want_leaves, want_weights = for_leaves.shape[1] > 0, for_weights.shape[1] > 0
+        want_leaves, want_weights = ctx.widths[0] > 0, ctx.widths[1] > 0
         if torch.is_grad_enabled():  # A second derivative may follow, so the flows need a graph.
             _, for_leaves, for_weights = flows(ctx.circuit, Factors(leaves, weights, evidence), want_weights)
             for_leaves = pull_back(for_leaves, leaves) if want_leaves else None
             for_weights = pull_back(for_weights, weights) if want_weights else None
+        elif ctx.deferred:
+            _, for_leaves, for_weights = dispatch.flows(
+                ctx.circuit.key, leaves, weights, evidence, *ctx.widths, False, upstream
+            )
+            return None, for_leaves if want_leaves else None, for_weights, None, None, None, None
         upstream = upstream.unsqueeze(1)
         for_leaves = upstream * for_leaves if want_leaves else None
         for_weights = upstream * for_weights if want_weights else None
@@ -122,7 +152,7 @@ class _Flows(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor, Tensor]:
         ctx.circuit = circuit
         ctx.save_for_backward(leaves, weights, evidence)
-        return dispatch.flows(circuit.key, leaves, weights, evidence, circuit.one, weight_width, False)
+        return dispatch.flows(circuit.key, leaves, weights, evidence, circuit.one, weight_width, False, None)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor, *directions: Tensor) -> tuple[Tensor | None, ...]:

@@ -29,8 +29,16 @@ def best_states(schedule: Schedule, factors: Factors, k: int) -> tuple[Tensor, T
     given = torch.zeros(rows, schedule.one + 1, dtype=torch.float64)
     defined = fill_factors(schedule, Factors(*(m if m is None else m.cpu() for m in factors)), given.T)
     scores = torch.full((k, rows), -math.inf, dtype=torch.float64)
-    states = torch.zeros((k, rows, schedule.num_leaves // 2), dtype=torch.uint8)
-    arrays = (schedule.starts, schedule.edges, given.numpy(), scores.numpy(), states.numpy())
+    states = torch.zeros((k, rows, len(schedule.cardinalities)), dtype=torch.int32)
+    arrays = (
+        schedule.starts,
+        schedule.edges,
+        schedule.leaf_variables,
+        schedule.leaf_states,
+        given.numpy(),
+        scores.numpy(),
+        states.numpy(),
+    )
     parts = split_rows(rows, 16 * (len(schedule.edges) + k * schedule.num_leaves))
     run_all(lambda part: _search(*arrays, *parts[part]), len(parts))
     states = states.where(scores[..., None] > -math.inf, states[:1])
@@ -41,13 +49,15 @@ def best_states(schedule: Schedule, factors: Factors, k: int) -> tuple[Tensor, T
 def _search(
     starts: Indices,
     edges: Indices,
+    leaf_variables: Indices,
+    leaf_states: Indices,
     given: Matrix,
     scores: Matrix,
     states: Matrix,
     first_row: int,
     end_row: int,
 ) -> None:
-    k, first_inner, num_leaves = len(scores), given.shape[1], 2 * states.shape[2]
+    k, first_inner, num_leaves = len(scores), given.shape[1], len(leaf_states)
     values, terms = np.empty(first_inner + len(starts) - 1), np.empty(len(edges))
     best = np.empty(len(starts) - 1, np.int32)
     for row in range(first_row, end_row):
@@ -77,7 +87,7 @@ def _search(
                 node = pending.pop()
                 if node < first_inner:
                     if node < num_leaves:
-                        states[rank, row, node >> 1] = node & 1
+                        states[rank, row, leaf_variables[node]] = leaf_states[node]
                     continue
                 inner, position = node - first_inner, len(choices) - own
                 if position <= changed:

@@ -18,7 +18,9 @@ class Schedule:
     An edge is the product of three nodes: two children, and a weight or `one`. The root is last.
     """
 
-    num_leaves: int
+    cardinalities: Indices  # (variables,)
+    leaf_variables: Indices  # (leaves,)
+    leaf_states: Indices  # (leaves,)
     num_weights: int
     edges: Indices  # (edges, 3)
     starts: Indices  # (inner nodes + 1,) each node's first edge
@@ -26,13 +28,10 @@ class Schedule:
     runs: Indices  # (runs, 2) arity and length of each stretch of like nodes within a level
     prepared: dict[Any, Any] = field(default_factory=dict)  # what backends derive from it
 
-    @property
-    def one(self) -> int:
-        return self.num_leaves + self.num_weights
-
-    @property
-    def num_nodes(self) -> int:
-        return self.one + len(self.starts)
+    def __post_init__(self) -> None:
+        self.num_leaves = len(self.leaf_states)
+        self.one = self.num_leaves + self.num_weights
+        self.num_nodes = self.one + len(self.starts)
 
 
 _SCHEDULES: "weakref.WeakKeyDictionary[Circuit, dict[bool, Schedule]]" = weakref.WeakKeyDictionary()
@@ -71,7 +70,8 @@ def _build(circuit: Circuit, skip_free: bool) -> Schedule:
     runs = np.stack([arities[run_starts], np.diff(run_starts, append=len(order))], axis=1)
     levels = np.append(np.flatnonzero(new_level), len(order)).astype(np.int32)
     edges = renumbered[edges[old_edges]]
-    return Schedule(circuit.one, circuit.num_weights, edges, new_starts, levels, runs.astype(np.int32))
+    leaves = (circuit.cardinalities, circuit.leaf_variables, circuit.leaf_states)
+    return Schedule(*leaves, circuit.num_weights, edges, new_starts, levels, runs.astype(np.int32))
 
 
 @jit

@@ -34,7 +34,7 @@ class CompileOptions(LimitOptions, total=False):
 
     max_memory: int | None
     minimize: float | None
-    vtree: PathLike | None
+    vtree: PathLike | Vtree | None
     order: Sequence[str | int] | None
 
 
@@ -48,7 +48,7 @@ class Constraint(Variables):
     def __init__(self, circuit: Circuit, variables: Variables, source: Formula | str) -> None:
         """`source` holds the rules or, where the circuit is all there is, says what it stands for."""
         super().__init__(variables.outputs, variables.inputs)
-        if circuit.num_variables != len(self.names):
+        if circuit.num_variables != len(self.names) or not circuit.boolean:
             raise ValueError(f"{len(self.names)} names for a circuit over {circuit.num_variables} variables")
         self.circuit, self.source = circuit, source
         #: This constraint with exactly one output on in each group, by the groups' sizes.
@@ -63,7 +63,7 @@ class Constraint(Variables):
         max_size: int = MAX_SIZE,
         max_memory: int | None = None,
         minimize: float | None = None,
-        vtree: PathLike | None = None,
+        vtree: PathLike | Vtree | None = None,
         order: Sequence[str | int] | None = None,
         hints: Sequence[Vtree] = (),
     ) -> "Constraint":
@@ -141,7 +141,7 @@ class Constraint(Variables):
 
     def model_count(self) -> int:
         """The number of valid assignments to the outputs and inputs."""
-        return self.circuit.integer_value([1] * self.circuit.one)
+        return self.circuit.count()
 
     @cached_property
     def rules(self) -> Rules:
@@ -187,6 +187,13 @@ class Constraint(Variables):
             else self.rules.reorder(variables.outputs, variables.inputs).formula
         )
         return Constraint(self.circuit.with_variables(places, len(variables.names)), variables, source)
+
+    def along(self, circuit: Circuit, **limits: Unpack[LimitOptions]) -> "Constraint":
+        """The same constraint, compiled to be compatible with a structured circuit over its variables."""
+        if circuit.num_variables != len(self.names) or not circuit.boolean:
+            raise ValueError(f"{circuit} is not over the constraint's {len(self.names)} Boolean variables")
+        vtree = Vtree.of(circuit).with_variables(range(len(self.names)), self.rules.formula.num_variables)
+        return Constraint.compile(self.rules, vtree=vtree, **limits)
 
     def __and__(self, other: "Constraint") -> "Constraint":
         return all_of([self, other]) if isinstance(other, Constraint) else NotImplemented
@@ -289,7 +296,9 @@ def _gather(parts: Sequence[Constraint | Rules]) -> tuple[Rules, list[list[tuple
     return Rules(formula, variables), groups, hints
 
 
-def _chosen_vtree(rules: Rules, path: PathLike | None, order: Sequence[str | int] | None) -> Vtree | None:
+def _chosen_vtree(
+    rules: Rules, path: PathLike | Vtree | None, order: Sequence[str | int] | None
+) -> Vtree | None:
     count = rules.formula.num_variables
     if path is not None and order is not None:
         raise ValueError("give a vtree or an order, not both")
@@ -301,8 +310,8 @@ def _chosen_vtree(rules: Rules, path: PathLike | None, order: Sequence[str | int
         if len(set(places)) < len(places) or not set(places) >= set(range(len(rules.names))):
             raise ValueError(f"the order must list each of the {len(rules.names)} outputs and inputs once")
         return Vtree.linear(places + sorted(set(range(count)) - set(places)))
-    if path is None:
-        return None
+    if path is None or isinstance(path, Vtree):
+        return path
     vtree = read_vtree(path)[0]
     if vtree.num_variables != count:
         raise ValueError(f"{path} has {vtree.num_variables} variables, but the rules have {count}")

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Unpack
+from typing import Any, Unpack
 
 from neurosym.errors import FormatError
 from neurosym.files import PathLike, read_text, read_yaml, suffix_of
@@ -53,7 +53,7 @@ def read_constraint(
     if rules is not None:
         return Constraint.compile(rules, **options)
     if suffix == ".sdd":
-        vtree = options.get("vtree") or Path(path).with_suffix(".vtree")
+        vtree: Any = options.get("vtree") or Path(path).with_suffix(".vtree")
         return Constraint.from_sdd(path, vtree, inputs=_numbers(inputs), **limits)
     if suffix in (".yaml", ".yml"):
         return _from_builder(path, limits)

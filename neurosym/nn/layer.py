@@ -13,9 +13,9 @@ from neurosym import engine
 from neurosym.circuit import Circuit, Vtree, storage
 from neurosym.circuit.product import product
 from neurosym.circuit.weighting import Groups, latent_tree, replicate, with_local_weights
-from neurosym.distributions.circuit_distribution import CircuitDistribution, Parameters
+from neurosym.distributions.circuit_distribution import CircuitDistribution
 from neurosym.distributions.constrained import input_evidence, with_inputs
-from neurosym.distributions.encodings import Classes, encoding_for, log_softmax_in, widen
+from neurosym.distributions.encodings import Classes, Parameters, encoding_for, log_softmax_in, widen
 from neurosym.errors import FormatError
 from neurosym.logic.constraint import Constraint
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from neurosym import engine
-from neurosym.distributions.circuit_distribution import CircuitDistribution, Parameters
+from neurosym.distributions.circuit_distribution import CircuitDistribution
 from neurosym.distributions.constrained import with_inputs
-from neurosym.distributions.encodings import Classes, encoding_for, widen
+from neurosym.distributions.encodings import Classes, Parameters, encoding_for, widen
 from neurosym.engine.passes import refuse_higher_derivative
 from neurosym.logic.constraint import Constraint
 from neurosym.logic.parts import ConstraintParts

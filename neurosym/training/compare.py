@@ -13,7 +13,8 @@ from neurosym.tables import write_csv
 from neurosym.training.config import Config, Method
 from neurosym.training.module import RuleModule
 from neurosym.training.parsing import task_named
-from neurosym.training.run import CHECKPOINT, refuse_used, run
+from neurosym.training.results import CHECKPOINT, refuse_used
+from neurosym.training.run import run
 from neurosym.training.task import Task
 
 _PICTURED_ROWS = 6
@@ -21,6 +22,8 @@ _PICTURED_ROWS = 6
 
 def compare(config: Config, methods: Sequence[Method], seeds: Sequence[int], out: Path) -> pd.DataFrame:
     """Run each pair into `out/METHOD-SEED`. Returns each method's "mean ± standard deviation" texts."""
+    if "loss" not in task_named(config.task).sections:
+        raise ValueError(f"the {config.task} task has no methods to compare")
     if (out / "results.csv").exists():
         raise FileExistsError(f"{out} already holds a comparison; choose another --out, or delete it")
     configs = {(m, s): dataclasses.replace(config, method=m, seed=s) for m in methods for s in seeds}

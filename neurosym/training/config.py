@@ -1,6 +1,7 @@
 """The settings that all tasks share. Each task adds a `data` section, and its own defaults."""
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 Method = Literal["independent", "semantic_loss", "spl"]
@@ -35,6 +36,9 @@ class ModelConfig:
     init_bias: bool = True
     class_path: str | None = None
     init_args: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        require_positive(ensemble=self.ensemble, hidden=min(self.hidden, default=1))
 
 
 @dataclass
@@ -78,6 +82,9 @@ class TrainerConfig:
     devices: int = 1
     precision: Literal["32-true", "bf16-mixed", "16-mixed"] = "32-true"
 
+    def __post_init__(self) -> None:
+        require_positive(epochs=self.epochs, batch_size=self.batch_size, lr=self.lr, devices=self.devices)
+
 
 @dataclass
 class Config:
@@ -88,17 +95,24 @@ class Config:
     model: ModelConfig = field(default_factory=ModelConfig)
     loss: LossConfig = field(default_factory=LossConfig)
     trainer: TrainerConfig = field(default_factory=TrainerConfig)
+    search: list[dict[str, Any]] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        model, trainer = self.model, self.trainer
-        counts = {
-            "trainer.epochs": trainer.epochs,
-            "trainer.batch_size": trainer.batch_size,
-            "trainer.lr": trainer.lr,
-        }
-        counts |= {"model.ensemble": model.ensemble, "model.hidden": min(model.hidden, default=1)}
-        for key, value in counts.items():
-            if not value > 0:
-                raise ValueError(f"{key} must be positive, got {value}")
         if self.loss.in_parts and (self.method == "spl" or self.loss.entropy):
             raise ValueError("loss.in_parts goes with --method=semantic_loss, and without loss.entropy")
+
+    def with_settings(self, settings: Mapping[str, Any]) -> "Config":
+        """A copy with these `model`, `loss` and `trainer` settings, by dotted key, and without a search."""
+        config = replace(self, search=[])
+        for key, value in settings.items():
+            section, _, name = key.partition(".")
+            if section not in ("model", "loss", "trainer") or not hasattr(getattr(self, section), name):
+                raise ValueError(f"search: {key!r} is not a model, loss or trainer setting")
+            config = replace(config, **{section: replace(getattr(config, section), **{name: value})})
+        return config
+
+
+def require_positive(**settings: float) -> None:
+    for name, value in settings.items():
+        if not value > 0:
+            raise ValueError(f"{name} must be positive, got {value}")

@@ -81,19 +81,16 @@ class RuleModule(pl.LightningModule):
             self.members if self.config.model.init_bias and not self.config.model.class_path else ()
         ):
             if isinstance(member, SemanticProbabilisticLayer):
-                member.init_bias(train.y, self.given(train.x))
+                member.init_bias(train.y, self.layout.inputs_in(train.x))
             elif isinstance(member, TaxonomyLayer):
                 member.init_bias(train.y)
             else:
                 on, off = (train.y.eq(bit).sum(0).add(0.5).log() for bit in (1, 0))
                 last_bias(member, len(on)).data.copy_(on - off)
 
-    def given(self, x: Tensor) -> Tensor | None:
-        return x[:, self.layout.given] if self.layout.given else None
-
     def forward(self, x: Tensor) -> list[Any]:
         """Each member's logits or, for the SPL, distribution."""
-        features, given = self.scaler(x), self.given(x)
+        features, given = self.scaler(x), self.layout.inputs_in(x)
         if not isinstance(self.members[0], SemanticProbabilisticLayer):
             return [member(features) for member in self.members]
         return [self._restricted(member(features, given), x) for member in self.members]
@@ -114,7 +111,7 @@ class RuleModule(pl.LightningModule):
         return torch.stack([self._loss(output, batch) for output in self(batch.x)]).mean()
 
     def _loss(self, output: Any, batch: Split) -> Tensor:
-        weights, given = self.config.loss, self.given(batch.x)
+        weights, given = self.config.loss, self.layout.inputs_in(batch.x)
         if self.config.method == "spl":
             loss = -output.log_prob(batch.y).mean()
             return loss + weights.entropy * output.entropy().mean() if weights.entropy else loss
@@ -156,7 +153,9 @@ class RuleModule(pl.LightningModule):
             probabilities = torch.stack(outputs).float().sigmoid().mean(0)
             if self.config.loss.in_parts:
                 rules = self.rules.rules if isinstance(self.rules, Constraint) else self.rules
-                return rules.decode(torch.stack(outputs).float().mean(0), self.given(x)), probabilities
+                return rules.decode(
+                    torch.stack(outputs).float().mean(0), self.layout.inputs_in(x)
+                ), probabilities
             return (probabilities > 0.5).float(), probabilities
         probabilities = torch.stack([dist.mean for dist in outputs]).mean(0)
         candidates = torch.cat([self._candidates(dist) for dist in outputs])
@@ -181,7 +180,7 @@ class RuleModule(pl.LightningModule):
             return dist.candidates()
 
     def consistent(self, x: Tensor, states: Tensor) -> Tensor:
-        valid = self.rules.satisfied(states, self.given(x))
+        valid = self.rules.satisfied(states, self.layout.inputs_in(x))
         return valid & (states <= x[:, self.layout.allowed]).all(1) if self.layout.allowed else valid
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:

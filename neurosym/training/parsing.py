@@ -16,7 +16,7 @@ from neurosym.training.config import Config, Method
 if TYPE_CHECKING:
     from neurosym.training.task import Task
 
-TASKS = ("grid", "hmc", "sushi", "terrain", "semi_supervised", "custom")
+TASKS = ("grid", "hmc", "sushi", "terrain", "semi_supervised", "custom", "density")
 
 
 def task_named(name: str) -> "Task":
@@ -37,7 +37,14 @@ def resolve(target: str, overrides: Sequence[str] = ()) -> Config:
     parser = jsonargparse.ArgumentParser(
         prog=f"neurosym run {name}", description=task.__doc__, exit_on_error=False, allow_abbrev=False
     )
-    parser.add_argument("--method", type=Method, default="spl")
+    if "loss" in task.sections:
+        parser.add_argument("--method", type=Method, default="spl")
+        parser.add_argument(
+            "--search",
+            type=list[dict[str, Any]],
+            default=[],
+            help="alternative settings, of which the best on validation is kept",
+        )
     parser.add_argument("--seed", type=int, default=0)
     for section, kind in task.sections.items():
         parser.add_class_arguments(kind, section)
@@ -50,13 +57,32 @@ def resolve(target: str, overrides: Sequence[str] = ()) -> Config:
         chosen = parser.parse_args(list(overrides), values).as_dict()
     except jsonargparse.ArgumentError as error:
         raise ValueError(f"{error}. `neurosym run {name} --help` lists the settings") from None
-    sections = {section: kind(**chosen[section]) for section, kind in task.sections.items()}
-    return Config(name, method=chosen["method"], seed=chosen["seed"], **sections)
+    config = Config(
+        name,
+        **{
+            key: task.sections[key](**value) if key in task.sections else value
+            for key, value in chosen.items()
+        },
+    )
+    if config.search and config.search == task.defaults.get("search"):
+        # What the user sets is not searched.
+        given = {word.removeprefix("--").partition("=")[0] for word in overrides}
+        given |= {
+            f"{section}.{key}" for section in task.sections for key in settings.get(section) or ()
+        } | set(settings)
+        options = [
+            {key: value for key, value in option.items() if key not in given} for option in config.search
+        ]
+        config.search = options if any(options) else []
+    for option in config.search:
+        config.with_settings(option)
+    return config
 
 
 def to_yaml(config: Config) -> str:
     """A file that `resolve` turns back into the same config."""
-    unused = {"model", "loss", "trainer"} - set(task_named(config.task).sections)
+    sections = task_named(config.task).sections
+    kept = {"task", "seed", *sections, *(("method", "search") if "loss" in sections else ())}
     return yaml.safe_dump(
-        {k: v for k, v in dataclasses.asdict(config).items() if k not in unused}, sort_keys=False
+        {key: value for key, value in dataclasses.asdict(config).items() if key in kept}, sort_keys=False
     )

@@ -16,7 +16,7 @@ from neurosym.tables import Table
 from neurosym.training.arff import read_arff
 from neurosym.training.features import encode
 from neurosym.training.module import RuleModule
-from neurosym.training.run import CHECKPOINT
+from neurosym.training.results import CHECKPOINT
 from neurosym.training.task import Layout
 
 
@@ -34,7 +34,7 @@ def predict(checkpoint: PathLike, rows: Any, *, class_path: str | None = None) -
     if (invalid := ~module.consistent(x, states)).any():
         logits, given = (
             module.without_forbidden(probabilities.double().logit(), x)[invalid],
-            module.given(x[invalid]),
+            module.layout.inputs_in(x[invalid]),
         )
         best = (
             ConstrainedBernoulli(rules, logits, given).decode()

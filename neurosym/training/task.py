@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -46,6 +47,9 @@ class Layout:
     parents: dict[str, list[str]] | None = None  # if the rules are a plain hierarchy
     nonempty: bool = False  # whether the SPL avoids predicting no label at all
 
+    def inputs_in(self, x: Tensor) -> Tensor | None:
+        return x[:, self.given] if self.given else None
+
 
 @dataclass
 class Problem:
@@ -63,6 +67,15 @@ class Task:
     sections: ClassVar[dict[str, Any]] = {"model": ModelConfig, "loss": LossConfig, "trainer": TrainerConfig}
     #: Settings that differ from the dataclasses' own, by dotted key.
     defaults: ClassVar[dict[str, Any]] = {}
+
+    #: The metric that a search maximises.
+    objective = "exact_match"
+
+    def run(self, config: Config, out: Path) -> dict[str, Any]:
+        """Write `config.yaml`, a model and `metrics.json` into `out`. Returns the metrics."""
+        from neurosym.training.run import run
+
+        return run(config, out)
 
     def load(self, config: Config) -> Problem:
         raise NotImplementedError

@@ -46,10 +46,15 @@ class Hmc(Task):
     defaults: ClassVar = {
         "model.hidden": [512, 512],
         "model.dropout": 0.7,
+        "model.noise": 0.5,
+        "trainer.epochs": 80,
         "trainer.lr": 2e-3,
         "trainer.refit": True,
         "loss.semantic": 0.1,
+        # Noisy sets, such as the yeast ones, need far more regularisation than clean ones.
+        "search": [{}, {"model.dropout": 0.3, "model.noise": 0.3}],
     }
+    objective = "auprc"
 
     def load(self, config: Config) -> Problem:
         files = {split: read_arff(path) for split, path in _paths(config.data).items()}

@@ -54,10 +54,12 @@ class SemiSupervised(Task):
         "model.hidden": [512, 256],
         "model.dropout": 0.3,
         "model.noise": 0.3,
-        "trainer.epochs": 10,
+        "trainer.epochs": 4,
         "trainer.batch_size": 256,
-        "loss.semantic": 0.1,
+        "loss.semantic": 1.0,
     }
+
+    objective = "accuracy"
 
     def load(self, config: Config) -> Problem:
         (images, classes), (test_images, test_classes) = (

@@ -33,10 +33,12 @@ class Sushi(Task):
 
     sections: ClassVar = {"data": SushiData, **Task.sections}
     defaults: ClassVar = {
-        "model.hidden": [64],
-        "model.dropout": 0.5,
-        "trainer.epochs": 20,
+        "model.hidden": [128, 128],
+        "model.dropout": 0.7,
+        "model.q": "local",
+        "trainer.epochs": 10,
         "trainer.weight_decay": 0.1,
+        "trainer.refit": True,
     }
 
     def load(self, config: Config) -> Problem:

@@ -39,15 +39,17 @@ class TerrainData:
 
 
 class CellNetwork(nn.Module):
-    """From images `(rows, height, width, 3)` with values 0 to 255, to some values for each cell."""
+    """From images `(rows, height, width, 3)` with values 0 to 255, to some values for each cell.
+
+    A cell sees only its own pixels. With more context, the network learns how the labels break ties
+    between equally cheap paths, at the expense of the costs.
+    """
 
     def __init__(self, hidden: list[int], channels: int) -> None:
         super().__init__()
         layers: list[nn.Module] = []
         for before, width in zip([3, *hidden], hidden, strict=False):
-            convolution = (
-                nn.Conv2d(before, width, 3, padding=1) if layers else nn.Conv2d(before, width, TILE, TILE)
-            )
+            convolution = nn.Conv2d(before, width, 1) if layers else nn.Conv2d(before, width, TILE, TILE)
             layers += [convolution, nn.BatchNorm2d(width), nn.ReLU()]
         self.layers = nn.Sequential(*layers, nn.Conv2d(hidden[-1], channels, 1), nn.Flatten())
 
@@ -61,10 +63,12 @@ class Terrain(Task):
 
     sections: ClassVar = {"data": TerrainData, **Task.sections}
     defaults: ClassVar = {
-        "model.hidden": [32, 32],
+        "model.hidden": [64, 32],
         "model.init_bias": False,
-        "trainer.epochs": 12,
+        "trainer.epochs": 8,
         "trainer.batch_size": 32,
+        "trainer.lr": 0.03,
+        "trainer.weight_decay": 0.0,
         "loss.semantic": 0.1,
     }
 

@@ -1,0 +1,9 @@
+# The constraint also knows which edges are missing. A constant score then finds a shortest path,
+# so this is no comparison with the papers.
+task: grid
+data:
+  file: paper
+  evidence: true
+model:
+  hidden: [256, 256]
+  dropout: 0.4

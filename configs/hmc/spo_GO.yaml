@@ -1,0 +1,9 @@
+task: hmc
+data:
+  name: spo_GO
+model:
+  dropout: 0.6
+  noise: 0.3
+  ensemble: 3
+trainer:
+  epochs: 40

@@ -1,0 +1,75 @@
+"""Run the rows of docs/results.md, and print them as Markdown.
+
+python experiments/reproduce.py [GROUP ...] [--out runs/results]
+
+Finished runs are reused, so several processes may share the work by group.
+"""
+
+import argparse
+import json
+import statistics
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+
+from neurosym.cli import METHODS, main
+
+SEEDS = (0, 1, 2)
+FUN = [f"{name}_FUN" for name in ("cellcycle", "derisi", "eisen", "gasch1", "seq", "spo")]
+HMC = [*FUN, "Diatoms", "Enron", "ImCLEF07A", "cellcycle_GO", "eisen_GO", "spo_GO"]
+DENSITY = ["nltcs", "msnbc", "kdd", "plants", "baudio", "jester", "bnetflix", "accidents", "dna", "book"]
+LEARNERS = ["chow_liu", "cutset_network", "learn_spn", "learn_psdd", "rat_spn"]
+GROUPS = {
+    "grid": [f"configs/grid/{name}.yaml --method={m}" for name in ("paper", "evidence") for m in METHODS],
+    "sushi": [f"sushi --method={method}" for method in METHODS],
+    "terrain": [f"terrain --method={method}" for method in reversed(METHODS)],
+    "hmc": [f"configs/hmc/{name}.yaml" for name in HMC],
+    "hmc_defaults": [f"hmc --data.name={name}" for name in HMC],
+    "hmc_exact": [f"configs/hmc/exact_match.yaml --data.name={name}" for name in FUN],
+    "semi_supervised": [
+        f"semi_supervised --data.name={name} --data.labels={labels} --method={method}"
+        for labels in (100, 500, 1000, "null")
+        for name in ("mnist", "fashion-mnist")
+        for method in ("independent", "semantic_loss")
+    ],
+    "density": [
+        f"density --data.name={name} --model.learner={each}" for each in LEARNERS for name in DENSITY
+    ],
+    "hclt": [f"configs/density/{name}.yaml" for name in DENSITY],
+}
+
+
+def metrics_of(command, seed, root):
+    out = root / "".join(c if c.isalnum() else "_" for c in command) / str(seed)
+    if not (out / "metrics.json").exists():
+        with redirect_stdout(sys.stderr):
+            if main(["run", *command.split(), f"--seed={seed}", f"--out={out}"]):
+                raise SystemExit(1)
+    return json.loads((out / "metrics.json").read_text())
+
+
+def row(command, root):
+    seeded = not any(name in command for name in ("chow_liu", "cutset_network", "learn_psdd"))
+    runs = [metrics_of(command, seed, root) for seed in (SEEDS if seeded else SEEDS[:1])]
+    cells = {"command": f"`{command}`"}
+    for name in runs[0]["test"]:
+        values = [run["test"][name] for run in runs]
+        cells[name] = f"{statistics.mean(values):.4f}" + (
+            f" ± {statistics.stdev(values):.4f}" if seeded else ""
+        )
+    if "nll" in cells:
+        cells["validation"] = f"{statistics.mean(run['valid']['nll'] for run in runs):.4f}"
+    return cells | {"seconds": f"{statistics.mean(run['seconds'] for run in runs):.0f}"}
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("groups", nargs="*", default=list(GROUPS), help=", ".join(GROUPS))
+    parser.add_argument("--out", type=Path, default=Path("runs/results"))
+    options = parser.parse_args()
+    for group in options.groups:
+        for index, command in enumerate(GROUPS[group]):
+            cells = row(command, options.out)
+            if index == 0:
+                print(f"\n| {' | '.join(cells)} |\n{'|---' * len(cells)}|")
+            print(f"| {' | '.join(cells.values())} |", flush=True)

@@ -1,0 +1,193 @@
+"""The passes over a `DenseCircuit` with shared weights, as batched matrix products on any device."""
+
+import math
+from typing import NamedTuple, TypeGuard
+
+import torch
+from torch import Tensor
+
+from neurosym.circuit import Circuit
+from neurosym.circuit.dense import DenseCircuit, Step
+from neurosym.engine.backend import Factors, log_values, pieces, pull_back
+from neurosym.engine.levelwise import contradicted, on_device
+
+_WORKSPACE_ELEMENTS = {"cpu": 1 << 24, "cuda": 1 << 29}
+_LOOKUP_STATES = 8  # From here on, an observed variable's weights are looked up rather than multiplied.
+
+
+class _Trace(NamedTuple):
+    """What a step leaves for the way down. `outputs = inputs @ weights.T`, scaled for each row."""
+
+    inputs: Tensor  # (regions, rows, width), or (regions, rows) of states that were looked up
+    outputs: Tensor  # (regions, rows, units)
+
+
+def applies(circuit: Circuit, factors: Factors) -> TypeGuard[DenseCircuit]:
+    weights = factors.weights
+    return (
+        isinstance(circuit, DenseCircuit)
+        and weights is not None
+        and weights.shape == (1, circuit.num_weights)
+    )
+
+
+def flows(
+    circuit: DenseCircuit, factors: Factors, leaf_width: int, weight_width: int, scale: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    template, weights = factors.template(), _weights(factors)
+    roots, leaves = template.new_empty(len(template)), template.new_empty(len(template), leaf_width)
+    totals = template.new_zeros(len(template) if scale is None else 1, weight_width)
+    for place, piece in pieces(factors, _rows_at_once(circuit, template)):
+        roots[place], traces = _upward(circuit, piece, weights, may_look_up=not leaf_width)
+        if leaf_width or weight_width:
+            seed = (roots[place] != -math.inf).to(template) * (1 if scale is None else scale[place])
+            reached = _downward(
+                circuit, weights, traces, seed, totals[0] if weight_width else None, leaf_width > 0
+            )
+            if leaf_width:
+                leaves[place] = (
+                    reached
+                    if piece.leaves is None or leaf_width == circuit.one
+                    else pull_back(reached, piece.leaves)
+                )
+    return roots, leaves, totals.mul_(weights) if weight_width else totals
+
+
+def draw(circuit: DenseCircuit, factors: Factors, draws: int) -> tuple[Tensor, Tensor]:
+    template, weights, units = factors.template(), _weights(factors), circuit.units
+    rows, copies, device = len(template), max(draws, 1), template.device
+    roots, states = (
+        template.new_empty(copies * rows),
+        template.new_zeros(copies * rows, circuit.num_variables),
+    )
+    for place, piece in pieces(factors.repeat(copies), _rows_at_once(circuit, template)):
+        roots[place], traces = _upward(circuit, piece, weights, may_look_up=False)
+        chosen = torch.full(
+            (len(circuit.regions), len(roots[place])), -1, device=device
+        )  # each region's unit
+        chosen[-1] = 0
+        for step, trace in zip(reversed(circuit.steps), reversed(traces), strict=True):
+            region, row = (chosen[step.regions] >= 0).nonzero(as_tuple=True)
+            pick = chosen[step.regions][region, row]
+            if trace is not None:
+                sums = (
+                    weights[step.weights].view(step.shape)[region, pick] * trace.inputs[region, row]
+                ).cumsum(1)
+                pick = (
+                    (sums <= torch.rand_like(sums[:, :1]) * sums[:, -1:]).sum(1).clamp(max=step.shape[2] - 1)
+                )
+            if step.kind == "input":
+                states[place][row, on_device(step, "variables", device)[region]] = pick.to(states)
+                continue
+            pairs = step.kind == "kronecker"
+            children = on_device(step, "sources", device)[region, pick // (units**2 if pairs else units)]
+            chosen[children[:, 0], row] = (pick // units if pairs else pick) % units
+            chosen[children[:, -1], row] = pick % units
+    return roots[:rows], states.view(copies, rows, circuit.num_variables)[:draws]
+
+
+def _weights(factors: Factors) -> Tensor:
+    assert factors.weights is not None
+    return factors.weights[0].exp()
+
+
+def _rows_at_once(circuit: DenseCircuit, like: Tensor) -> int:
+    per_row = sum(step.shape[0] * max(step.shape[1:]) for step in circuit.steps)
+    return max(128, _WORKSPACE_ELEMENTS.get(like.device.type, 1 << 27) // per_row)
+
+
+def _upward(
+    circuit: DenseCircuit, factors: Factors, weights: Tensor, may_look_up: bool
+) -> tuple[Tensor, list[_Trace | None]]:
+    template, evidence = factors.template(), factors.evidence
+    rows, device = len(template), template.device
+    table, traces = template.new_empty(len(circuit.regions), rows, circuit.units), list[_Trace | None]()
+    look_up = (
+        may_look_up
+        and factors.leaves is None
+        and evidence is not None
+        and circuit.one >= _LOOKUP_STATES * circuit.num_variables
+    )
+    look_up = look_up and evidence is not None and bool(evidence.sum().isfinite())
+    if not look_up:
+        leaves = (
+            template.new_zeros(1, circuit.one)
+            if factors.leaves is None
+            else log_values(factors.leaves, circuit.one)
+        )
+        leaves = (
+            leaves.expand(rows, -1)
+            if evidence is None
+            else torch.where(contradicted(circuit, evidence), -math.inf, leaves)
+        )
+    for step in circuit.steps:
+        sources, matrix = on_device(step, "sources", device), weights[step.weights].view(step.shape)
+        target = table[step.regions, :, : step.shape[1]]
+        if step.kind == "input" and look_up and evidence is not None:
+            states = evidence.T[on_device(step, "variables", device)].long()
+            outputs = matrix.mT.gather(1, states[..., None].expand(-1, -1, step.shape[1]))
+            torch.log(outputs, out=target)
+            traces.append(_Trace(states, outputs))
+            continue
+        terms = leaves.T[sources].mT if step.kind == "input" else _products(step, table, sources)
+        if step.kind == "product":
+            target.copy_(terms)
+            traces.append(None)
+            continue
+        shift = terms.amax(2, keepdim=True).nan_to_num_(math.nan, neginf=0)
+        inputs = terms.sub_(shift).exp_()
+        outputs = torch.bmm(inputs, matrix.mT)
+        torch.log(outputs, out=target).add_(shift)
+        traces.append(_Trace(inputs, outputs))
+    return table[-1, :, 0], traces
+
+
+def _products(step: Step, table: Tensor, sources: Tensor) -> Tensor:
+    """The log-values that the step's weights mix, `(regions, rows, width)`."""
+    terms = table.index_select(0, sources[..., 0].flatten())
+    if step.kind != "sum":
+        right = table.index_select(0, sources[..., 1].flatten())
+        terms = (
+            (terms[..., None] + right[..., None, :]).flatten(2)
+            if step.kind == "kronecker"
+            else terms.add_(right)
+        )
+    return terms.unflatten(0, sources.shape[:2]).transpose(1, 2).flatten(2)
+
+
+def _downward(
+    circuit: DenseCircuit,
+    weights: Tensor,
+    traces: list[_Trace | None],
+    seed: Tensor,
+    totals: Tensor | None,
+    to_leaves: bool,
+) -> Tensor:
+    """Returns the leaves' flows. Adds the weights' flows, each over its weight, into `totals`."""
+    rows, units = len(seed), circuit.units
+    table, leaves = (
+        seed.new_zeros(len(circuit.regions), rows, units),
+        seed.new_zeros(circuit.one * to_leaves, rows),
+    )
+    table[-1, :, 0] = seed
+    for step, trace in zip(reversed(circuit.steps), reversed(traces), strict=True):
+        sources, sent = on_device(step, "sources", seed.device), table[step.regions, :, : step.shape[1]]
+        if trace is not None:
+            ratios = sent.div_(trace.outputs.clamp_(min=torch.finfo(seed.dtype).tiny))
+            if totals is not None and trace.inputs.dim() == 2:
+                totals[step.weights].view(step.shape).mT.scatter_add_(
+                    1, trace.inputs[..., None].expand_as(ratios), ratios
+                )
+            elif totals is not None:
+                totals[step.weights].view(step.shape).baddbmm_(ratios.mT, trace.inputs)
+            if step.kind == "input" and not to_leaves:
+                continue
+            sent = torch.bmm(ratios, weights[step.weights].view(step.shape)).mul_(trace.inputs)
+        if step.kind == "input":
+            leaves.index_add_(0, sources.flatten(), sent.mT.flatten(0, 1))
+            continue
+        sent = sent.unflatten(2, (sources.shape[1], -1)).transpose(1, 2).flatten(0, 1)
+        for side in range(sources.shape[2]):
+            part = sent.unflatten(2, (units, units)).sum(3 - side) if step.kind == "kronecker" else sent
+            table.index_add_(0, sources[..., side].flatten(), part.clone() if trace is None else part)
+    return leaves.T

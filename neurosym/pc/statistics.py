@@ -1,0 +1,79 @@
+"""What structure learners measure in the data."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from scipy.sparse.csgraph import breadth_first_order, minimum_spanning_tree
+
+Array = NDArray[Any]
+MAX_STATES = 4096
+_BINS = 8  # Dependence is measured on at most this many levels of a variable.
+
+
+class Data:
+    """`(rows, variables)` of state numbers from 0, reals in the `continuous` columns, and NaN for missing."""
+
+    def __init__(
+        self, data: Any, states: int | Sequence[int] | None = None, continuous: Sequence[int] = ()
+    ) -> None:
+        self.values: Array = np.asarray(data.numpy(force=True) if torch.is_tensor(data) else data, np.float32)
+        if self.values.ndim != 2 or not self.values.size:
+            raise ValueError(f"data must have shape (rows, variables), got {self.values.shape}")
+        self.continuous, width = sorted(continuous), self.values.shape[1]
+        self.names = [str(name) for name in getattr(data, "columns", (f"x{v + 1}" for v in range(width)))]
+        known = np.nan_to_num(self.values)
+        known[:, self.continuous] = 0
+        limit = np.broadcast_to(MAX_STATES if states is None else states, width)
+        if (wrong := (known != known.round()) | (known < 0) | (known >= limit)).any():
+            row, column = np.argwhere(wrong)[0]
+            raise ValueError(
+                f"{self.values[row, column]:g} in row {row}, column {column} is not a state from 0 to "
+                f"{limit[column] - 1}; list real-valued columns in `continuous`"
+            )
+        self.states = np.maximum(known.max(0) + 1, 2).astype(int) if states is None else limit.astype(int)
+
+    def complete(self, learner: str) -> Array:
+        if np.isnan(self.values).any():
+            raise ValueError(f"{learner} needs complete rows; hclt and rat_spn take missing values")
+        return self.values.astype(np.int64)
+
+    def levels(self) -> Array:
+        """Coarse codes `(rows, variables)`, with -1 for missing."""
+        codes = np.nan_to_num(self.values * np.minimum(_BINS / self.states, 1).astype(np.float32), nan=-1)
+        for column in self.continuous:
+            values = self.values[:, column]
+            codes[:, column] = np.where(
+                np.isnan(values), -1, np.digitize(values, np.nanquantile(values, [0.25, 0.5, 0.75]))
+            )
+        return codes.astype(np.int8)
+
+
+def mutual_information(codes: Array) -> Array:
+    """Between all pairs of columns, in nats, over the rows where neither is -1."""
+    width, levels = codes.shape[1], int(codes.max(initial=0)) + 1
+    joint = torch.zeros(levels * width, levels * width)
+    for piece in torch.from_numpy(np.ascontiguousarray(codes)).split(8192):
+        hot = (piece[:, None] == torch.arange(levels)[:, None]).flatten(1).float()
+        joint.addmm_(hot.T, hot)
+    joint = joint.view(levels, width, levels, width)
+    joint = joint / joint.sum((0, 2), keepdim=True).clamp(min=1)
+    apart = joint.sum(0, keepdim=True) * joint.sum(2, keepdim=True)
+    return torch.xlogy(joint, joint / apart.clamp(min=1e-30)).sum((0, 2)).double().numpy()
+
+
+def chow_liu_tree(information: Array) -> tuple[list[int], list[list[int]]]:
+    """The maximum spanning tree, rooted at its centre to be shallow: parents first, and each one's children."""
+    tree = minimum_spanning_tree(np.triu(information.max() + 1 - information, 1))
+    far = breadth_first_order(tree, 0, directed=False)[0][-1]
+    order, parents = breadth_first_order(tree, far, directed=False)
+    longest = [order[-1]]
+    while longest[-1] != far:
+        longest.append(parents[longest[-1]])
+    order, parents = breadth_first_order(tree, longest[len(longest) // 2], directed=False)
+    children: list[list[int]] = [[] for _ in order]
+    for node in order[1:].tolist():
+        children[parents[node]].append(node)
+    return order.tolist(), children
