@@ -1,6 +1,6 @@
 """Run the rows of docs/results.md, and print them as Markdown.
 
-python experiments/reproduce.py [GROUP ...] [--out runs/results]
+python experiments/reproduce.py [GROUP ...] [--seeds 0 1 2] [--out runs/results]
 
 Finished runs are reused, so several processes may share the work by group.
 """
@@ -14,11 +14,10 @@ from pathlib import Path
 
 from neurosym.cli import METHODS, main
 
-SEEDS = (0, 1, 2)
 FUN = [f"{name}_FUN" for name in ("cellcycle", "derisi", "eisen", "gasch1", "seq", "spo")]
 HMC = [*FUN, "Diatoms", "Enron", "ImCLEF07A", "cellcycle_GO", "eisen_GO", "spo_GO"]
 DENSITY = ["nltcs", "msnbc", "kdd", "plants", "baudio", "jester", "bnetflix", "accidents", "dna", "book"]
-LEARNERS = ["chow_liu", "cutset_network", "learn_spn", "learn_psdd", "rat_spn"]
+LEARNERS = ["chow_liu", "cutset_network", "learn_spn", "learn_psdd", "rat_spn", "hclt"]
 GROUPS = {
     "grid": [f"configs/grid/{name}.yaml --method={m}" for name in ("paper", "evidence") for m in METHODS],
     "sushi": [f"sushi --method={method}" for method in METHODS],
@@ -32,10 +31,7 @@ GROUPS = {
         for name in ("mnist", "fashion-mnist")
         for method in ("independent", "semantic_loss")
     ],
-    "density": [
-        f"density --data.name={name} --model.learner={each}" for each in LEARNERS for name in DENSITY
-    ],
-    "hclt": [f"configs/density/{name}.yaml" for name in DENSITY],
+    **{each: [f"density --data.name={name} --model.learner={each}" for name in DENSITY] for each in LEARNERS},
 }
 
 
@@ -48,14 +44,14 @@ def metrics_of(command, seed, root):
     return json.loads((out / "metrics.json").read_text())
 
 
-def row(command, root):
-    seeded = not any(name in command for name in ("chow_liu", "cutset_network", "learn_psdd"))
-    runs = [metrics_of(command, seed, root) for seed in (SEEDS if seeded else SEEDS[:1])]
+def row(command, seeds, root):
+    seeded = not command.endswith(("chow_liu", "cutset_network", "learn_psdd"))  # These draw nothing.
+    runs = [metrics_of(command, seed, root) for seed in (seeds if seeded else seeds[:1])]
     cells = {"command": f"`{command}`"}
     for name in runs[0]["test"]:
         values = [run["test"][name] for run in runs]
         cells[name] = f"{statistics.mean(values):.4f}" + (
-            f" ± {statistics.stdev(values):.4f}" if seeded else ""
+            f" ± {statistics.stdev(values):.4f}" if len(runs) > 1 else ""
         )
     if "nll" in cells:
         cells["validation"] = f"{statistics.mean(run['valid']['nll'] for run in runs):.4f}"
@@ -66,10 +62,11 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("groups", nargs="*", default=list(GROUPS), help=", ".join(GROUPS))
     parser.add_argument("--out", type=Path, default=Path("runs/results"))
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     options = parser.parse_args()
     for group in options.groups:
         for index, command in enumerate(GROUPS[group]):
-            cells = row(command, options.out)
+            cells = row(command, options.seeds, options.out)
             if index == 0:
                 print(f"\n| {' | '.join(cells)} |\n{'|---' * len(cells)}|")
             print(f"| {' | '.join(cells.values())} |", flush=True)

@@ -77,10 +77,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return options.action(options) or 0
     except (ValueError, OSError, CompileLimitError, IntractableError) as error:
-        named = isinstance(error, OSError) and error.filename
-        print(
-            f"neurosym: error: {f'{error.filename}: {error.strerror}' if named else error}", file=sys.stderr
-        )  # type: ignore[union-attr]
+        cause = (
+            f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and error.filename else error
+        )
+        print(f"neurosym: error: {cause}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

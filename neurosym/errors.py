@@ -1,7 +1,5 @@
 """The errors that callers may want to tell apart. Other bad input raises `ValueError`."""
 
-from pathlib import Path
-
 
 class UnsatisfiableError(ValueError):
     """No assignment satisfies the constraint, or the constraint with one row's evidence."""
@@ -19,5 +17,5 @@ class FormatError(ValueError):
     """A malformed file or text. The message starts with the place."""
 
     @classmethod
-    def at(cls, source: str | Path, line: int, cause: str) -> "FormatError":
+    def at(cls, source: object, line: int, cause: str) -> "FormatError":
         return cls(f"{source}, line {line}: {cause}")

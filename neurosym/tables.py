@@ -116,9 +116,8 @@ class Table:
     def _refuse(self, name: str, wrong: NDArray[np.bool_], cause: str) -> None:
         if wrong.any():
             row = int(wrong.argmax())
-            raise FormatError(
-                f"{self.place(row)}: {str(self.frame[self.name_of(name)].iloc[row])!r} in column {name!r} {cause}"
-            )
+            value = str(self.frame[self.name_of(name)].iloc[row])
+            raise FormatError(f"{self.place(row)}: {value!r} in column {name!r} {cause}")
 
 
 def _fold(name: str) -> str:

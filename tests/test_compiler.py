@@ -111,7 +111,8 @@ def test_an_unusable_cache_only_costs_time(write, monkeypatch):
 
 
 def test_processes_compile_at_once_without_torch(cache):
-    code = "import sys, neurosym as ns; print(ns.Constraint.parse('a + b + c != 2').model_count(), 'torch' in sys.modules)"
+    code = "import sys, neurosym as ns; c = ns.Constraint.parse('a + b + c != 2')\n"
+    code += "print(c.model_count(), 'torch' in sys.modules)"
     children = [
         subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE, text=True) for _ in range(3)
     ]

@@ -88,7 +88,8 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from neurosym.engine import gpu
 
-for step, dtype, rows in [(step, "fp32", 8) for step in range(6)] + [(0, "fp64", 1), (2, "fp64", 32), (5, "fp64", 2)]:
+doubles = [(0, "fp64", 1), (2, "fp64", 32), (5, "fp64", 2)]
+for step, dtype, rows in [(step, "fp32", 8) for step in range(6)] + doubles:
     kinds = ["*" + dtype] * 3 + ["*i32"] * 3 + ["i32"] * 4 + ["constexpr"] * 3
     constants = {"STEP": step, "NODES": gpu.BLOCK_ELEMENTS // rows, "ROWS": rows}
     source = ASTSource(gpu.sweep, dict(zip(gpu.sweep.arg_names, kinds)), constants)

@@ -149,7 +149,8 @@ def test_several_threads(two_threads):
 PROCESSES = """
 import sys, torch, torch.distributed as dist, neurosym as ns
 
-semantic, batches = ns.SemanticLoss(ns.permutation(7), "none"), torch.linspace(-2, 2, 4 * 300 * 49).view(4, 300, 49)
+semantic = ns.SemanticLoss(ns.permutation(7), "none")
+batches = torch.linspace(-2, 2, 4 * 300 * 49).view(4, 300, 49)
 
 def loss_in_worker(batch):
     return semantic(batch)
@@ -157,7 +158,8 @@ def loss_in_worker(batch):
 def train(rank, address):
     dist.init_process_group("gloo", address, rank=rank, world_size=2)
     torch.manual_seed(0)
-    layer, x = ns.SemanticProbabilisticLayer(3, ns.Constraint.parse("a -> b"), q="local"), torch.randn(2, 4, 3)
+    layer = ns.SemanticProbabilisticLayer(3, ns.Constraint.parse("a -> b"), q="local")
+    x = torch.randn(2, 4, 3)
     expected = torch.autograd.grad(layer(x).log_prob(torch.ones(2)).mean(), layer.gate.weight)[0]
     model = torch.nn.parallel.DistributedDataParallel(layer)
     model(x[rank]).log_prob(torch.ones(2)).mean().backward()

@@ -7,3 +7,5 @@ data:
 model:
   hidden: [256, 256]
   dropout: 0.4
+trainer:
+  weight_decay: 3.0

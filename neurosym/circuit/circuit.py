@@ -127,7 +127,7 @@ class Circuit:
         return self.integer_value([1] * self.one)
 
     def with_variables(self, targets: Sequence[int], count: int | None = None) -> "Circuit":
-        """The circuit over `count` Boolean variables, with `v` renumbered to `targets[v]` and the others free."""
+        """Over `count` Boolean variables, with `v` renumbered to `targets[v]` and the others free."""
         count = count or self.num_variables
         one, root = 2 * count, 2 * (count - self.num_variables) + self.num_nodes - 1
         nodes = np.arange(root + 1 - self.num_nodes, root + 1, dtype=np.int32)

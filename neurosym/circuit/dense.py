@@ -27,7 +27,7 @@ class Step:
     ) -> None:
         self.kind, self.regions, self.weights, self.shape = kind, regions, weights, shape
         self.sources = sources  # for inputs their leaves `(n, states)`, else `(n, partitions, children)`
-        self.variables = np.empty(0, np.int32)
+        self.variables: Indices = np.empty(0, np.int32)
         self.prepared: dict[Any, Any] = {}
 
 

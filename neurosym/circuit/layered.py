@@ -11,7 +11,7 @@ from neurosym.circuit.circuit import Circuit, Indices
 from neurosym.circuit.limits import Limits
 from neurosym.errors import UnsatisfiableError
 
-States = NDArray[np.integer[Any]]
+States = NDArray[Any]
 Mask = NDArray[np.bool_]
 #: `(position, states (n, width), bit)` to the next states and which of them are still alive.
 Step = Callable[[int, States, int], tuple[States, Mask]]

@@ -21,7 +21,7 @@ def union(circuits: Sequence[Circuit], variables: Any = None, leaves: Sequence[A
     If the circuits' leaves differ, `leaves` maps each one's to those of `variables`.
     """
     variables = circuits[0].cardinalities if variables is None else variables
-    one, parts, roots = int(variables.sum()), [], []
+    one, parts, roots = int(variables.sum()), list[Any](), list[int]()
     nodes, weights = one + 1, 0
     for index, circuit in enumerate(circuits):
         own = np.arange(one) if leaves is None else leaves[index]
@@ -52,8 +52,10 @@ def product(a: Circuit, b: Circuit, names: Sequence[str] | None = None, max_size
     mixes = np.zeros(len(scopes) + len(left), bool)
     mixes[one + 1 : len(scopes)] = np.logical_or.reduceat(right == one, starts[one + 1 : -1])
 
-    arrays = [array.astype(np.int64) for array in (starts, left, right, columns)]
-    root, new_starts, edges = _multiply(*arrays, scopes, mixes, one, a.num_nodes - 1, max_size)
+    wide = [array.astype(np.int64) for array in (starts, left, right, columns)]
+    root, new_starts, edges = _multiply(
+        wide[0], wide[1], wide[2], wide[3], scopes, mixes, one, a.num_nodes - 1, max_size
+    )
     if root == _INCOMPATIBLE:
         first, second = (_describe(starts, left, right, a, edge, names) for edge in edges[0, :2])
         raise IntractableError(
@@ -106,7 +108,8 @@ def _multiply(
     """
     nodes, items = len(scopes), len(mixes)
     known = {one * items + one: one}
-    new_starts, edges, size = [0], np.empty((1024, 3), np.int32), 0
+    new_starts, size = [0], 0
+    edges: Any = np.empty((1024, 3), np.int32)
     root = a_root * items + nodes - 2  # The last node joins the two circuits.
     pending, terms = [root], [(0, 0, 0, 0)]
     while pending:

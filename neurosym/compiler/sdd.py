@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Iterator
+from typing import Any
 
 from neurosym.circuit import FALSE, Builder, Circuit, Limits, Vtree
 from neurosym.circuit.limits import MAX_VARIABLES
@@ -28,7 +29,8 @@ def read_vtree(path: PathLike) -> tuple[Vtree, dict[int, int]]:
     missing = set(range(vtree.num_variables))
     for number, kind, fields in lines:
         try:
-            match kind, *map(int, fields):
+            record: Any = kind, *map(int, fields)
+            match record:
                 case "L", name, variable if name not in nodes:
                     missing.remove(variable - 1)
                     nodes[name] = variable - 1
@@ -87,7 +89,8 @@ def read_sdd(sdd_path: PathLike, vtree_path: PathLike, limits: Limits, kept: int
     # A node's probability at a random point of a prime field: primes partition only if theirs add up to 1.
     point = random.Random(0).choices(range(2**53), k=vtree.num_variables)
     nodes: dict[int, tuple[int, int, int]] = {}  # circuit node, vtree node (-1 for constants), probability
-    name, declared = None, 0
+    name: Any = None
+    declared = 0
 
     def over(name: int, target: int) -> int:
         node, scope, _ = nodes[name]
@@ -97,7 +100,8 @@ def read_sdd(sdd_path: PathLike, vtree_path: PathLike, limits: Limits, kept: int
 
     for number, kind, fields in records(sdd_path, ""):
         try:
-            match kind, *map(int, fields):
+            record: Any = kind, *map(int, fields)
+            match record:
                 case "SDD", count:
                     declared = count
                 case "T" | "F", name:
@@ -114,7 +118,7 @@ def read_sdd(sdd_path: PathLike, vtree_path: PathLike, limits: Limits, kept: int
                 ):
                     left, right = vtree.children(places[place])
                     elements = list(zip(pairs[::2], pairs[1::2], strict=True))
-                    if sum(nodes[prime][2] for prime, _ in elements) % _PRIME != 1:
+                    if sum([nodes[prime][2] for prime, _ in elements]) % _PRIME != 1:
                         raise ValueError(
                             "the primes of a decision must exclude each other and cover all cases"
                         )

@@ -97,7 +97,7 @@ class Attempt:
 
         # Neighbours in the vtree are added first, so that each sum is one decision node.
         placed = sorted((*self.place(term), index) for index, term in enumerate(terms))
-        groups, gaps, previous = [(0, {0: manager.true()})], [], None
+        groups, gaps, previous = [(0, {0: manager.true()})], list[int](), None
         for _, variable, index in placed:
             span = self.span(previous or variable, variable)
             while gaps and gaps[-1] <= span:

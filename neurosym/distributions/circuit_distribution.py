@@ -80,16 +80,7 @@ class CircuitDistribution(Distribution):
     def entropy(self) -> Tensor:
         """The exact entropy in nats, `(*batch,)`."""
         self._require_determinism("entropy()")
-        log_partition, *flows = engine.flows(
-            self.circuit, self._factors(), self.parameters.weights is not None
-        )
-        entropy = log_partition.masked_fill(log_partition == -math.inf, 0)
-        for flow, matrix in zip(flows, self._factors(), strict=False):
-            if matrix is not None:
-                entropy = entropy - (
-                    flow * engine.log_values(matrix, flow.shape[1]).nan_to_num(neginf=0)
-                ).sum(1)
-        return entropy.view(self.batch_shape)
+        return engine.choice_entropy(self.circuit, self._factors()).view(self.batch_shape)
 
     @property
     def mode(self) -> Tensor:
@@ -117,7 +108,7 @@ class CircuitDistribution(Distribution):
         return values[:k], log_probs[:k]
 
     def decode(self) -> Tensor:
-        """A valid state, `(*batch, outputs)`: the `mode` if that is tractable, else the best of `candidates`."""
+        """A valid state, `(*batch, outputs)`: the `mode` if tractable, else the best of `candidates`."""
         if self.parameters.mixing is None and self.circuit.deterministic:
             return self.mode
         finite, states = self._finite(), self.candidates()

@@ -75,7 +75,7 @@ class Encoding:
         raise NotImplementedError
 
     def factors(self, parameters: Parameters, peaks: bool) -> tuple[Tensor | None, ...]:
-        """Leaves, weights and evidence for the engine. With `peaks`, unknown densities count at their highest."""
+        """The engine's leaves, weights and evidence. With `peaks`, unknown densities are at their mode."""
         return parameters[:3]
 
     def for_states(self, parameters: Parameters) -> Parameters:
@@ -157,7 +157,8 @@ class Categories(Bits):
             return super().flatten(values, what)
         if values.shape[-2:] != (self.event_size, self.classes):
             raise ValueError(
-                f"{what} has shape {tuple(values.shape)}, but must end in {self.event_size} groups of {self.classes} classes"
+                f"{what} has shape {tuple(values.shape)}, but must end in "
+                f"{self.event_size} groups of {self.classes} classes"
             )
         return widen(values).flatten(-2)
 

@@ -5,6 +5,7 @@ from neurosym.engine.dispatch import use_backend
 from neurosym.engine.passes import (
     best_state,
     best_states,
+    choice_entropy,
     drawn_states,
     flows,
     log_value,
@@ -16,6 +17,7 @@ __all__ = [
     "Factors",
     "best_state",
     "best_states",
+    "choice_entropy",
     "drawn_states",
     "flows",
     "log_value",

@@ -51,6 +51,13 @@ def log_values(matrix: Tensor, width: int) -> Tensor:
     return logsigmoid(torch.stack([-matrix, matrix], -1).flatten(-2))
 
 
+def finite_logs(matrix: Tensor | None, width: int, like: Tensor) -> Tensor:
+    """Log-values `(rows, width)` to multiply flows by: where one is `-inf`, nothing flows."""
+    if matrix is None:
+        return like.new_zeros(like.shape[0], width)
+    return log_values(matrix, width).nan_to_num(neginf=0).expand(like.shape[0], -1)
+
+
 def pull_back(flows: Tensor, matrix: Tensor) -> Tensor:
     """The gradient for a matrix of `Factors`, from that for its log-values."""
     if matrix.shape[-1] == flows.shape[-1]:
@@ -69,6 +76,9 @@ class Backend(Protocol):
         The widths ask for a gradient by log-values (the flows), by logits (half), or for none (0).
         A `scale`, `(rows,)`, multiplies them, and has those for the weights added up into one row.
         """
+
+    def mean_log(self, schedule: Schedule, factors: Factors) -> tuple[Tensor, Tensor]:
+        """The root's log-value, and the sum over the leaves and weights of flow times log-value."""
 
     def tangents(self, schedule: Schedule, factors: Factors, direction: Tensor, scale: Tensor) -> Tensor:
         """`Hessian @ direction + scale * gradient` of the root's log-value, `(rows, leaves + weights)`."""

@@ -10,7 +10,14 @@ from torch import Tensor
 from neurosym.circuit.circuit import Indices
 from neurosym.circuit.jit import jit
 from neurosym.engine.backend import Factors
-from neurosym.engine.cpu_kernels import Matrix, flow_kernel, state_kernel, tangent_kernel, workspace_vectors
+from neurosym.engine.cpu_kernels import (
+    Matrix,
+    flow_kernel,
+    mean_log_kernel,
+    state_kernel,
+    tangent_kernel,
+    workspace_vectors,
+)
 from neurosym.engine.schedule import Schedule
 from neurosym.engine.threads import run_all, split_rows
 
@@ -36,7 +43,7 @@ def _program(schedule: Schedule) -> _Program:
         targets = slots[schedule.one + 1 :]
         counts = [len(arities), len(targets), len(schedule.edges), num_shares]
         header = [schedule.num_leaves, schedule.num_weights, num_slots, *counts]
-        parts = [
+        parts: list[Any] = [
             header,
             schedule.runs.ravel(),
             targets,
@@ -70,7 +77,7 @@ def _assign_slots(starts: Indices, edges: Indices, one: int, slots: Indices, spa
 class _Workspace(threading.local):
     """Memory that a calling thread keeps between calls, since fresh pages cost more than the passes do."""
 
-    memory = np.empty(0, np.uint8)
+    memory: Matrix = np.empty(0, np.uint8)
 
     def take(self, size: int, dtype: Any) -> Matrix:
         if len(self.memory) < size:
@@ -127,6 +134,12 @@ def flows(
     tapes = 1 if leaf_width or weight_width else 0
     log_value = _launch(flow_kernel, schedule, factors, tapes, seeds, leaves.numpy(), weights.numpy())
     return log_value, leaves, weights if scale is None else weights.sum(0, keepdim=True)
+
+
+def mean_log(schedule: Schedule, factors: Factors) -> tuple[Tensor, Tensor]:
+    template = factors.template()
+    result = template.new_empty(template.shape[0])
+    return _launch(mean_log_kernel, schedule, factors, 1, result.numpy().reshape(-1, 1)), result
 
 
 def tangents(schedule: Schedule, factors: Factors, direction: Tensor, scale: Tensor) -> Tensor:

@@ -28,6 +28,7 @@ from neurosym.engine.lanes import (
     power_of_two,
     round_down,
     small_exp,
+    small_log,
     transpose_block,
     uniform,
     width_of,
@@ -37,6 +38,9 @@ from neurosym.engine.lanes import (
 Matrix = NDArray[Any]
 Vector = Any  # a `Lanes` value
 Table = Any  # a pointer to `Lanes` values
+# Callers cast these to NumPy's types, or numba would compile the helper again for each constant.
+Int = int | np.int64
+Flag = bool | np.bool_
 
 # A kernel's `part` is its number, its first row and its end row. Kernels allocate nothing,
 # so they need no reference counting.
@@ -138,7 +142,7 @@ def _exp(x: Vector) -> tuple[Vector, Vector]:
 
 
 @helper
-def _load(tile: Tile, matrix: Matrix, row: int, first: int, count: int) -> Vector:
+def _load(tile: Tile, matrix: Matrix, row: int, first: Int, count: Int) -> Vector:
     """Fill `count` slots from log-values, from half as many logits, or with ones. Flags NaN rows."""
     values, sigmoids = advance(tile.values, 2 * first), advance(tile.sigmoids, first)
     columns, invalid = matrix.shape[1], tile.zero
@@ -189,9 +193,9 @@ def _upward(
     tile: Tile,
     inputs: tuple[Matrix, Matrix, Matrix],
     row: int,
-    warm: bool,
-    maximise: bool,
-    keep: bool,
+    warm: Flag,
+    maximise: Flag,
+    keep: Flag,
     result: Matrix,
 ) -> Vector:
     """Write the root's log-value, and return the root's flow: 1, 0 if its value is zero, or NaN.
@@ -338,7 +342,7 @@ def _descend(tile: Tile, draw: bool, counter: int, rows: int) -> None:
 
 
 @helper
-def _gradients(tile: Tile, first: int, count: int, columns: int) -> Table:
+def _gradients(tile: Tile, first: Int, count: Int, columns: int) -> Table:
     """The flows of `count` slots or, for half as many columns, the gradients of their logits."""
     flows, sigmoids = advance(tile.flows, first), advance(tile.sigmoids, first)
     if columns == count:
@@ -381,6 +385,31 @@ def flow_kernel(
                     weight_flows[part[0], index // len(lanes)] += as_scalars(table)[index]
             else:
                 _write(table, weight_flows, row)
+
+
+@kernel
+def mean_log_kernel(
+    code: Indices,
+    workspace: Matrix,
+    lanes: tuple[int, ...],
+    part: tuple[int, int, int],
+    inputs: tuple[Matrix, Matrix, Matrix],
+    log_value: Matrix,
+    result: Matrix,
+) -> None:
+    """The sum, over the leaves and weights, of flow times log-value."""
+    tile = _open(code, workspace, lanes)
+    for row in range(part[1], part[2], len(lanes)):
+        seed = _upward(tile, inputs, row, row > part[1], np.bool_(False), np.bool_(True), log_value)
+        _start(tile, tile.flows, seed, False)
+        _downward(tile)
+        total = tile.zero
+        for slot in range(tile.num_leaves + tile.num_weights):
+            mantissa, exponent, flow = tile.values[2 * slot], tile.values[2 * slot + 1], tile.flows[slot]
+            log = small_log(mantissa_of(mantissa)) + (exponent + exponent_of(mantissa)) * LN2
+            total += if_less(0.0, flow, flow * log, 0.0)
+        tile.staging[0] = total
+        _write(tile.staging, result, row)
 
 
 @kernel

@@ -100,6 +100,14 @@ def flows(
     )
 
 
+@_operator(lambda rows: [(rows,), (rows,)])
+def mean_log(
+    key: str, leaves: Tensor | None, weights: Tensor | None, evidence: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    factors = Factors(leaves, weights, evidence)
+    return _backend_for(factors).mean_log(schedule_of(Circuit.live[key]), factors)
+
+
 @_operator(lambda rows, direction, _: [direction.shape])
 def tangents(
     key: str,

@@ -78,8 +78,8 @@ def _reduce(
 
 @triton.jit
 def _follow(
-    table: Any, shares: Any, sources: Any, edges: Any, place: Any, first: Any, arity: Any, row: Any, rows: Any,
-    STEP: tl.constexpr,
+    table: Any, shares: Any, sources: Any, edges: Any, place: Any, first: Any, arity: Any, row: Any,
+    rows: Any, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
     """The steps that read the shares: an average on the way up, or flow on the way down."""
     widest = tl.max(arity)

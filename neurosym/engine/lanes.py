@@ -137,14 +137,28 @@ def mantissa_of(builder: Any, lanes: Lanes, positive: Any) -> Any:
     return builder.bitcast(builder.or_(fraction, unit), lanes.floats)
 
 
+def _polynomial(builder: Any, x: Any, coefficients: list[float]) -> Any:
+    total = _constant(x.type, coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        scaled = builder.fmul(total, x, flags=["contract"])
+        total = builder.fadd(scaled, _constant(x.type, coefficient), flags=["contract"])
+    return total
+
+
 @_primitive
 def small_exp(builder: Any, lanes: Lanes, a: Any) -> Any:
     """`exp(a)` to full precision for `a` in `[0, ln 2]`, by its Taylor series."""
-    total = _constant(lanes.floats, 0)
-    for power in range(9 if lanes.dtype.bitwidth == 32 else 16, -1, -1):
-        term = _constant(lanes.floats, 1 / math.factorial(power))
-        total = builder.fadd(builder.fmul(total, a, flags=["contract"]), term, flags=["contract"])
-    return total
+    terms = 10 if lanes.dtype.bitwidth == 32 else 17
+    return _polynomial(builder, a, [1 / math.factorial(power) for power in range(terms)])
+
+
+@_primitive
+def small_log(builder: Any, lanes: Lanes, a: Any) -> Any:
+    """`log(a)` to full precision for `a` in `[1, 2]`, as `2 atanh((a - 1) / (a + 1))`."""
+    one = _constant(lanes.floats, 1)
+    ratio = builder.fdiv(builder.fsub(a, one), builder.fadd(a, one))
+    coefficients = [2 / (2 * power + 1) for power in range(8 if lanes.dtype.bitwidth == 32 else 17)]
+    return builder.fmul(ratio, _polynomial(builder, builder.fmul(ratio, ratio), coefficients))
 
 
 @intrinsic
@@ -228,12 +242,12 @@ def transpose_block(typing: Any, source: Any, source_stride: Any, target: Any, t
             return builder.bitcast(start, Lanes(source.dtype, BLOCK).floats.as_pointer())
 
         half = BLOCK // 2
-        lines = [builder.load(line(*values[:2], index), align=1) for index in range(BLOCK)]
+        lines = [builder.load(line(values[0], values[1], index), align=1) for index in range(BLOCK)]
         zips = [[start + i // 2 + i % 2 * BLOCK for i in range(BLOCK)] for start in (0, half)]
         for _ in range(half.bit_length()):
             lines = [_shuffle(builder, lines[i], lines[i + half], z) for i in range(half) for z in zips]
         for index, vector in enumerate(lines):
-            builder.store(vector, line(*values[2:], index), align=1)
+            builder.store(vector, line(values[2], values[3], index), align=1)
         return context.get_dummy_value()
 
     return types.none(source, types.int64, target, types.int64), emit

@@ -6,7 +6,7 @@ from typing import Any, Literal, Protocol
 import torch
 from torch import Tensor
 
-from neurosym.engine.backend import Factors, log_values, pieces, pull_back
+from neurosym.engine.backend import Factors, finite_logs, log_values, pieces, pull_back
 from neurosym.engine.schedule import Schedule
 
 Reduction = Literal["sum", "max", "draw"]
@@ -79,6 +79,13 @@ class Levelwise:
             elif weight_width:
                 weights += _narrowed(flows[:, schedule.num_leaves :], piece.weights, weight_width).sum(0)
         return roots, leaves, weights
+
+    def mean_log(self, schedule: Schedule, factors: Factors) -> tuple[Tensor, Tensor]:
+        roots, *flows = self.flows(schedule, factors, schedule.num_leaves, schedule.num_weights, None)
+        leaves, weights = (
+            (f * finite_logs(m, f.shape[1], f)).sum(1) for f, m in zip(flows, factors, strict=False)
+        )
+        return roots, leaves + weights
 
     def tangents(self, schedule: Schedule, factors: Factors, direction: Tensor, scale: Tensor) -> Tensor:
         result = direction.new_empty(direction.shape)

@@ -1,5 +1,6 @@
 """The engine's interface: passes over a circuit, with their derivatives."""
 
+import math
 from typing import Any
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor
 
 from neurosym.circuit import Circuit
 from neurosym.engine import dispatch
-from neurosym.engine.backend import Factors, pull_back
+from neurosym.engine.backend import Factors, finite_logs, pull_back
 from neurosym.engine.levelwise import contradicted
 from neurosym.engine.schedule import schedule_of
 
@@ -38,7 +39,7 @@ def flows(circuit: Circuit, factors: Factors, of_weights: bool = False) -> tuple
 def total_flows(
     circuit: Circuit, factors: Factors, scale: Tensor, of_leaves: bool = False
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Like `flows`, times each row's `scale`, without gradients, and with the weights' added up to `(1, weights)`."""
+    """Like `flows` times each row's `scale`, without gradients. The weights' add up to `(1, weights)`."""
     constants = _constants(circuit, factors)
     if scale.shape != constants.template().shape[:1] or (
         factors.weights is not None and len(factors.weights) > 1
@@ -46,6 +47,12 @@ def total_flows(
         raise ValueError("total flows need one scale for each row, and weights that all rows share")
     scale = scale.to(constants.template())
     return dispatch.flows(circuit.key, *constants, circuit.one * of_leaves, circuit.num_weights, False, scale)
+
+
+def choice_entropy(circuit: Circuit, factors: Factors) -> Tensor:
+    """The entropy `(rows,)` of the choices of edges, weighted by their values. It has one derivative."""
+    _check(circuit, factors)
+    return _ChoiceEntropy.apply(circuit, factors.leaves, factors.weights, factors.evidence)
 
 
 def best_state(circuit: Circuit, factors: Factors) -> tuple[Tensor, Tensor]:
@@ -110,9 +117,8 @@ class _LogValue(torch.autograd.Function):
         skip_free: bool,
     ) -> Tensor:
         # Shared weights wait for the rows' upstream gradients, so that they are added up in the pass.
-        ctx.deferred = (
-            weight_width > 0 and Factors(leaves, weights, evidence).template().shape[0] > weights.shape[0]
-        )  # type: ignore[union-attr]
+        rows = Factors(leaves, weights, evidence).template().shape[0]
+        ctx.deferred = weights is not None and weight_width > 0 and rows > weights.shape[0]
         ctx.circuit, ctx.widths = circuit, (leaf_width, weight_width)
         widths = (0, 0) if ctx.deferred else (leaf_width, weight_width)
         result, *gradients = dispatch.flows(circuit.key, leaves, weights, evidence, *widths, skip_free, None)
@@ -129,7 +135,7 @@ class _LogValue(torch.autograd.Function):
             for_weights = pull_back(for_weights, weights) if want_weights else None
         elif ctx.deferred:
             _, for_leaves, for_weights = dispatch.flows(
-                ctx.circuit.key, leaves, weights, evidence, *ctx.widths, False, upstream
+                ctx.circuit.key, leaves, weights, evidence, ctx.widths[0], ctx.widths[1], False, upstream
             )
             return None, for_leaves if want_leaves else None, for_weights, None, None, None, None
         upstream = upstream.unsqueeze(1)
@@ -156,16 +162,42 @@ class _Flows(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor, *directions: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_higher_derivative("marginals and entropies have one derivative, and log-probabilities two")
-        circuit, (leaves, weights, evidence) = ctx.circuit, ctx.saved_tensors
-        direction = torch.cat(directions, 1)
-        direction = torch.nn.functional.pad(
-            direction, (0, circuit.one + circuit.num_weights - direction.shape[1])
-        )
-        total = dispatch.tangents(circuit.key, leaves, weights, evidence, direction, upstream)
-        for_leaves = pull_back(total[:, : circuit.one], leaves) if ctx.needs_input_grad[1] else None
-        for_weights = pull_back(total[:, circuit.one :], weights) if ctx.needs_input_grad[2] else None
-        return None, for_leaves, for_weights, None, None
+        direction, width = torch.cat(directions, 1), ctx.circuit.one + ctx.circuit.num_weights
+        return *_second_order(
+            ctx, torch.nn.functional.pad(direction, (0, width - direction.shape[1])), upstream
+        ), None
+
+
+class _ChoiceEntropy(torch.autograd.Function):
+    """`log Z - flows . logs`, whose gradient is minus the Hessian of `log Z` times the logs."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, circuit: Circuit, leaves: Tensor | None, weights: Tensor | None, evidence: Tensor | None
+    ) -> Tensor:
+        ctx.circuit = circuit
+        ctx.save_for_backward(leaves, weights, evidence)
+        total, mean = dispatch.mean_log(circuit.key, leaves, weights, evidence)
+        return total.masked_fill(total == -math.inf, 0) - mean
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        leaves, weights, _ = ctx.saved_tensors
+        logs = [
+            finite_logs(leaves, ctx.circuit.one, upstream),
+            finite_logs(weights, ctx.circuit.num_weights, upstream),
+        ]
+        return _second_order(ctx, torch.cat(logs, 1) * -upstream[:, None], torch.zeros_like(upstream))
+
+
+def _second_order(ctx: Any, direction: Tensor, scale: Tensor) -> tuple[Tensor | None, ...]:
+    """The gradients for a function's circuit, leaves, weights and evidence, from the tangent pass."""
+    refuse_higher_derivative("marginals and entropies have one derivative, and log-probabilities two")
+    circuit, (leaves, weights, evidence) = ctx.circuit, ctx.saved_tensors
+    total = dispatch.tangents(circuit.key, leaves, weights, evidence, direction, scale)
+    for_leaves = pull_back(total[:, : circuit.one], leaves) if ctx.needs_input_grad[1] else None
+    for_weights = pull_back(total[:, circuit.one :], weights) if ctx.needs_input_grad[2] else None
+    return None, for_leaves, for_weights, None
 
 
 def refuse_higher_derivative(reason: str) -> None:

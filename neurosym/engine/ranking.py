@@ -97,7 +97,7 @@ def _search(
                     for other in range(starts[inner], starts[inner + 1]):
                         score = -cost - (terms[edge] - terms[other])
                         if other != edge and score > (cheapest[0] if len(cheapest) >= k else -np.inf):
-                            heapq.heappush(candidates, (-score, own, position, np.int64(other)))
+                            heapq.heappush(candidates, (-score, own, position, other + 0))
                             heapq.heappush(cheapest, score)
                             if len(cheapest) > k:
                                 heapq.heappop(cheapest)

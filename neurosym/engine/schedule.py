@@ -48,13 +48,15 @@ def schedule_of(circuit: Circuit, skip_free: bool = False) -> Schedule:
 def _build(circuit: Circuit, skip_free: bool) -> Schedule:
     one = circuit.one + circuit.num_weights
     capacity = len(circuit.starts) + 3 * circuit.size  # Untouched pages cost nothing.
-    starts, edges = np.zeros(capacity + 1, np.int32), np.empty((capacity, 3), np.int32)
+    starts: Indices = np.zeros(capacity + 1, np.int32)
+    edges: Indices = np.empty((capacity, 3), np.int32)
     coefficients, cores = np.full((2, circuit.num_nodes), one, np.int32)
     coefficients[: circuit.one] = np.arange(circuit.one)
     arrays = (circuit.starts, circuit.left, circuit.right, circuit.columns)
     count = _fold(*arrays, circuit.one, one, skip_free, coefficients, cores, starts, edges)
 
-    arities, depths = np.diff(starts[: count + 1]), np.full(one + 1 + count, -1, np.int32)
+    arities = np.diff(starts[: count + 1])
+    depths: Indices = np.full(one + 1 + count, -1, np.int32)
     _find_depths(starts, edges, one, depths)
     depths = depths[one + 1 :]
     order = np.flatnonzero(depths >= 0)
@@ -69,9 +71,10 @@ def _build(circuit: Circuit, skip_free: bool) -> Schedule:
     run_starts = np.flatnonzero(new_level | (np.diff(arities, prepend=0) != 0))
     runs = np.stack([arities[run_starts], np.diff(run_starts, append=len(order))], axis=1)
     levels = np.append(np.flatnonzero(new_level), len(order)).astype(np.int32)
-    edges = renumbered[edges[old_edges]]
     leaves = (circuit.cardinalities, circuit.leaf_variables, circuit.leaf_states)
-    return Schedule(*leaves, circuit.num_weights, edges, new_starts, levels, runs.astype(np.int32))
+    return Schedule(
+        *leaves, circuit.num_weights, renumbered[edges[old_edges]], new_starts, levels, runs.astype(np.int32)
+    )
 
 
 @jit

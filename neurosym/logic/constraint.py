@@ -303,7 +303,8 @@ def _chosen_vtree(
     if path is not None and order is not None:
         raise ValueError("give a vtree or an order, not both")
     if order is not None:
-        known = {**dict(enumerate(rules.numbering, 1)), **{name: v for v, name in enumerate(rules.names)}}
+        known: dict[str | int, int] = dict(enumerate(rules.numbering, 1))
+        known.update({name: v for v, name in enumerate(rules.names)})
         if unknown := [name for name in order if name not in known]:
             raise ValueError(f"order: {unknown_name(str(unknown[0]), rules.names)}")
         places = [known[name] for name in order]

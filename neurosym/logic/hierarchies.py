@@ -18,7 +18,7 @@ Parents = Mapping[str, Iterable[str] | str | None]
 
 
 class Taxonomy(Rules):
-    """A hierarchy's rules, not compiled. Labels come after their parents, and otherwise as first mentioned."""
+    """A hierarchy's rules, not compiled. Labels follow their parents, and otherwise first mention."""
 
     def __init__(self, parents: Parents, exclusive: bool = False) -> None:
         named = {

@@ -90,7 +90,7 @@ def _edge_circuit(
     def step(position: int, states: States, bit: int) -> tuple[States, Mask]:
         for node in frontier.entering[position]:
             frontier.enter(states, node)
-        alive = np.ones(len(states), bool)
+        alive: Mask = np.ones(len(states), bool)
         if bit and order[position] < len(edges):
             alive = frontier.link(states, *edges[order[position]], directed)
         for node in frontier.leaving[position]:
@@ -142,7 +142,7 @@ def graph_path(
     Without endpoints, each node is an input, in order of first mention, and two of them are set.
     """
     numbers: dict[Hashable, int] = {}
-    pairs = []
+    pairs: list[tuple[int, int]] = []
     for edge in edges:
         if len(edge) != 2 or edge[0] == edge[1]:
             raise ValueError(f"edge {len(pairs)} must join two different nodes, but is {edge!r}")

@@ -92,7 +92,8 @@ def unknown_name(name: str, known: Sequence[str]) -> str:
 def check_width(values: "Tensor", width: int, what: str, kind: str) -> None:
     if values.dim() == 0 or values.shape[-1] != width:
         raise ValueError(
-            f"{what} has shape {tuple(values.shape)}, but its last axis must match the constraint's {width} {kind}"
+            f"{what} has shape {tuple(values.shape)}, but its last axis must match "
+            f"the constraint's {width} {kind}"
         )
 
 

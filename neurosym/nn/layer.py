@@ -106,7 +106,7 @@ class SemanticProbabilisticLayer(nn.Module):
             self._width = self._pairs + sum(size * count for size, count in self._wide)
 
     def forward(self, features: Tensor, given: Any = None) -> CircuitDistribution:
-        """The distribution for `features`, `(*batch, in_features)`, and inputs `given`, `(*batch, inputs)`."""
+        """The distribution for `features`, `(*batch, in_features)`, and `given`, `(*batch, inputs)`."""
         if isinstance(self.gate, nn.Linear) and features.shape[-1:] != (self.in_features,):
             raise ValueError(
                 f"features have shape {tuple(features.shape)}, but the layer takes {self.in_features}"
@@ -182,7 +182,7 @@ class SemanticProbabilisticLayer(nn.Module):
         stored = _arguments(state)
         if not self.constraint.equivalent(stored["constraint"]):
             raise ValueError(
-                f"the checkpoint's layer was trained under other rules, {stored['constraint']}, than this one's. "
+                f"the checkpoint's layer has other rules than this one: {stored['constraint']}. "
                 "SemanticProbabilisticLayer.from_state_dict rebuilds it with its own"
             )
         # The same rules may have compiled to another circuit, and weights belong to the stored one.

@@ -99,9 +99,8 @@ class TaxonomyDistribution(Distribution):
         if inspectable(value) and value.sum().isnan():
             raise IntractableError("summing out unknown labels needs a compiled hierarchy")
         free = self.layer.over_parents(1 - value) == 0
-        losses = binary_cross_entropy_with_logits(
-            *torch.broadcast_tensors(self.logits, value), reduction="none"
-        )
+        logits, value = torch.broadcast_tensors(self.logits, value)
+        losses = binary_cross_entropy_with_logits(logits, value, reduction="none")
         return (-(losses * free).sum(-1)).masked_fill((value > free).any(-1), -math.inf)
 
     @property

@@ -46,7 +46,7 @@ class Function:
         states = torch.as_tensor(states).detach().cpu().double()
         if states.shape[-1:] != (self.circuit.num_variables,):
             raise ValueError(
-                f"the states have shape {tuple(states.shape)}, but there are {self.circuit.num_variables} variables"
+                f"the states have shape {tuple(states.shape)}, for {self.circuit.num_variables} variables"
             )
         rows = states.reshape(-1, states.shape[-1])
         logs = [
@@ -161,7 +161,7 @@ def function(source: Any) -> Function:
 
 
 def additive(circuit: Circuit, terms: Tensor) -> Function:
-    """The sum of the `terms` of the edges that a state takes in a deterministic circuit; `-inf` bars an edge."""
+    """The sum of the `terms` of the edges that a state takes in a deterministic circuit. `-inf` bars one."""
     allowed = (terms > -math.inf).double().log()
     finite = terms.nan_to_num(neginf=0)
     rows = [torch.cat([allowed, (sign * finite).clamp(min=0).log()]) for sign in (1, -1)]

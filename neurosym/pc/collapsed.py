@@ -65,7 +65,7 @@ def estimate_marginals(
 
 
 def _narrow_order(network: Network) -> list[int]:
-    """Parents first, greedily closing as many variables as possible, and otherwise staying near the oldest."""
+    """Parents first, greedily closing the most variables, and otherwise staying near the oldest."""
     children: list[set[int]] = [set() for _ in network.parents]
     for variable, parents in enumerate(network.parents):
         for parent in parents:

@@ -1,6 +1,7 @@
 """Splits and clones: edits that add parameters to a deterministic circuit and keep what it computes."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from neurosym.pc.nodes import Edge, Node
 def edge_flows(
     circuit: Circuit, edges: Sequence[int] | Any, leaves: Tensor | None = None, evidence: Tensor | None = None
 ) -> Tensor:
-    """How much of each row passes through each of these edges, `(rows, edges)`, in the circuit without weights."""
+    """How much of each row passes through each of these edges, `(rows, edges)`, without weights."""
     columns = np.full(circuit.size, NO_WEIGHT)
     columns[edges] = np.arange(len(edges))
     marked = circuit.replace(columns=columns, num_weights=0)
@@ -61,12 +62,9 @@ def restrict(root: Node, variable: int, state: int, sibling: Callable[[Node | No
 
 def split(edge: Edge, variable: int, depth: int) -> list[Edge]:
     """One edge for each value of a Boolean variable below this one (Liang et al., 2017)."""
-    halves = []
-    for state in (0, 1):
-        made: dict[Node, Any] = {}
-        halves.append(
-            restrict(Node([edge]), variable, state, lambda node, made=made: copy(node, depth, made))
-        )  # type: ignore[misc]
+    halves = [
+        restrict(Node([edge]), variable, state, partial(copy, depth=depth, made={})) for state in (0, 1)
+    ]
     return [half.edges[0] for half in halves if half] if all(halves) else [edge]
 
 

@@ -57,7 +57,7 @@ def log_likelihood(model: ProbabilisticCircuit, data: Any) -> float:
 def expected_counts(
     model: ProbabilisticCircuit, weights: Tensor, values: Tensor, counts: Tensor
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """The log-likelihood in all, each weight's flow, and each Gaussian's flow times 1, x - mean and its square."""
+    """The total log-likelihood, the weights' flows, and the Gaussians' flows times `(x - mean) ** k`."""
     totals: list[Any] = []
     for x, scale in zip(values.split(_ROWS_AT_ONCE), counts.split(_ROWS_AT_ONCE), strict=True):
         scores, leaves, flows = engine.total_flows(
@@ -76,7 +76,12 @@ def expected_counts(
 
 
 def _maximise(
-    model: ProbabilisticCircuit, weights: Tensor, flows: Tensor, pseudocount: float, step: float
+    model: ProbabilisticCircuit,
+    weights: Tensor,
+    flows: Tensor,
+    pseudocount: float,
+    step: float,
+    per_edge: bool = False,
 ) -> None:
     """Move the log-`weights` by `step` towards the frequencies in `flows`. Both are overwritten."""
     for logs, counts in zip(
@@ -84,7 +89,7 @@ def _maximise(
     ):
         old = logs.exp_()
         if pseudocount:
-            counts.add_(old.sign(), alpha=pseudocount)
+            counts.add_(old.sign(), alpha=pseudocount if per_edge else pseudocount / old.shape[-1])
         else:  # A node that no row reaches stays as it is.
             counts.addcmul_(old, (counts.sum(-1, keepdim=True) == 0).to(old))
         old.lerp_(counts.div_(counts.sum(-1, keepdim=True)), step).log_()
@@ -97,7 +102,7 @@ def _move_gaussians(model: ProbabilisticCircuit, moments: Tensor, spreads: Tenso
     variance = ((1 - step) * (2 * model.log_scales).exp() + square - shift**2).maximum(
         (_MIN_SCALE * spreads) ** 2
     )
-    model.means += shift.where(reached, 0)
+    model.means.add_(shift.where(reached, 0))
     model.log_scales.copy_((0.5 * variance.log()).where(reached, model.log_scales))
 
 
@@ -125,7 +130,7 @@ def fit_closed_form(model: ProbabilisticCircuit, data: Any, prior: float = 1.0) 
     )
     model.logits.zero_()
     if model.groups:
-        _maximise(model, model.logits.data, flows, prior, 1)
+        _maximise(model, model.logits.data, flows, prior, 1, per_edge=True)
     if moments is not None:
         _move_gaussians(model, moments, _spreads(model, rows), 1)
     return posterior
@@ -137,11 +142,11 @@ def fit_em(
     data: Any,
     valid: Any = None,
     *,
-    epochs: int = 100,
+    epochs: int = 30,
     batch_size: int | None = 512,
-    step: tuple[float, float] = (0.2, 0.02),
-    pseudocount: float = 0.05,
-    patience: int = 10,
+    step: tuple[float, float] = (0.5, 0.05),
+    pseudocount: float = 0.3,
+    patience: int = 5,
     on_epoch: Callable[[dict[str, float]], Any] | None = None,
 ) -> list[dict[str, float]]:
     """Expectation-maximisation in place. NaN entries are missing values.
@@ -149,6 +154,7 @@ def fit_em(
     Each batch moves the parameters by a `step` that falls from its first to its last value. If one batch
     holds all rows (`batch_size=None`), steps are whole, and without a pseudocount they never lower the
     likelihood. With `valid`, the best epoch is kept, and `patience` worse ones end the fit.
+    The `pseudocount` is spread over each node's edges.
     Returns each epoch's mean log-likelihoods: `train` before its updates, and `valid` after them.
     """
     rows, held_out = Rows(model, data), None if valid is None else Rows(model, valid)

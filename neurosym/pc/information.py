@@ -20,7 +20,7 @@ _ENUMERATED_STATES = 1 << 16
 
 
 def _covers(q: Function, p: Function) -> bool:
-    """Whether the deterministic `q` is positive wherever `p` is. Counting is exact where a sum would round."""
+    """Whether the deterministic `q` is positive wherever `p` is. Counting is exact, unlike a sum."""
     try:
         return product(p.support(), q.support()).count() == p.support().count()
     except UnsatisfiableError:
@@ -90,7 +90,7 @@ def probability(p: Model, constraint: Constraint) -> float:
 
 
 def mutual_information(p: Model, first: Sequence[int], second: Sequence[int]) -> float:
-    """Between two sets of variables. Each set, and both together, must be small or have a deterministic marginal."""
+    """Between two sets of variables. Each, and their union, must be small or marginally deterministic."""
     return (
         _marginal_entropy(p, {*first})
         + _marginal_entropy(p, {*second})

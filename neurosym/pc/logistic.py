@@ -97,7 +97,7 @@ class _CircuitPredictor(BaseEstimator):
     def _solve(
         self, features: Tensor, targets: Tensor, start: Tensor, bias: Tensor, steps: int
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """The convex fit, by L-BFGS on centred and scaled features. Also returns the loss's gradient by row."""
+        """The convex fit, by L-BFGS on centred and scaled features. Also returns each row's gradient."""
         means = features.mean(0)
         scales = (means * (1 - means) + 4 * self.alpha / len(features) + 1e-6).rsqrt()[:, None]
         scaled, offset = start / scales, bias + means @ start

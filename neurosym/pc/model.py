@@ -43,9 +43,8 @@ class ProbabilisticCircuit(nn.Module):
         self.circuit, self.groups = circuit, groups
         self.domain = domain or Domain(numbered(circuit.num_variables))
         self.logits = nn.Parameter(logits)
-        self.means, self.log_scales = (
-            (None, None) if gaussians is None else (nn.Parameter(x.to(logits).clone()) for x in gaussians)
-        )
+        self.means = None if gaussians is None else nn.Parameter(gaussians[0].to(logits).clone())
+        self.log_scales = None if gaussians is None else nn.Parameter(gaussians[1].to(logits).clone())
 
     @classmethod
     def from_edges(cls, circuit: Circuit, log_weights: Tensor, *rest: Any) -> "ProbabilisticCircuit":
@@ -123,7 +122,7 @@ class ProbabilisticCircuit(nn.Module):
 
     def save(self, path: PathLike) -> None:
         gaussians = self.trappings()[1]
-        details = {
+        details: dict[str, Any] = {
             "groups": self.groups,
             "domain": dataclasses.asdict(self.domain),
             "logits": widen(self.logits).numpy(force=True),

@@ -25,9 +25,9 @@ class Node:
     """A sum over `edges`, or a leaf. `*` multiplies nodes or weighs one, and `+` adds weighted ones.
 
     >>> from neurosym import pc
-    >>> model = pc.build(0.3 * pc.bernoulli(0, 0.9) * pc.bernoulli(1, 0.5) + 0.7 * pc.bernoulli(0, 0.1) * pc.bernoulli(1, 0.0))
+    >>> model = pc.build(0.3 * pc.bernoulli(0, 0.9) + 0.7 * pc.bernoulli(0, 0.1))
     >>> model().mean.detach()
-    tensor([0.3400, 0.1500])
+    tensor([0.3400])
     """
 
     __slots__ = ("edges", "leaf", "scope")
@@ -117,7 +117,7 @@ class Flat(NamedTuple):
 
 
 def flatten(root: Node, states: Sequence[int] | None = None, deterministic: bool = False) -> Flat:
-    """`states` has each variable's number of states; by default, as many as the leaves use, and at least 2."""
+    """`states` has each variable's number of states; by default what the leaves use, and at least 2."""
     nodes = inner_nodes(Node([Edge(1.0, root)]) if root.leaf else root)
     edges = [edge for node in nodes for edge in node.edges]
     leaves = dict.fromkeys(child for _, *pair in edges for child in pair if child and child.leaf)
@@ -179,10 +179,8 @@ def build(
         raise ValueError(f"weights cannot be negative, got {min(flat.weights)}")
     for node in flat.nodes:
         for _, left, right in node.edges:
-            if right and left.scope & right.scope:
-                raise ValueError(
-                    f"not decomposable: a product has variable {(left.scope & right.scope).bit_length() - 1} twice"
-                )
+            if right and (shared := left.scope & right.scope):
+                raise ValueError(f"not decomposable: a product has variable {shared.bit_length() - 1} twice")
             if missing := node.scope ^ (left.scope | (right.scope if right else 0)):
                 raise ValueError(
                     f"not smooth: only some terms of a sum have variable {missing.bit_length() - 1}"

@@ -108,7 +108,7 @@ def _best_edits(flat: Flat, counts: Any, values: Any) -> dict[int, Callable[[Edg
         if rows.sum() < 20:
             continue
         variables = editing.variables_in(scopes[at])
-        information = mutual_information(values[np.ix_(np.flatnonzero(rows)[:2000], variables)])
+        information = mutual_information(values[np.flatnonzero(rows)[:2000]][:, variables])
         np.fill_diagonal(information, 0)
         gains = information.sum(1) * rows.sum() / len(variables) ** 0.5
         proposals.append((gains.max(), at, variables[gains.argmax()]))

@@ -1,18 +1,24 @@
-"""Wide circuits on region graphs. They come with random parameters, to be fitted by `fit_em` or gradients."""
+"""Wide circuits on region graphs. Their parameters are only a start for `fit_em` or gradients."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from neurosym.circuit.builder import balanced
+from neurosym.circuit.circuit import first_leaves
 from neurosym.circuit.dense import DenseCircuit, Kind, Region
 from neurosym.pc.model import ProbabilisticCircuit
 from neurosym.pc.statistics import Data, chow_liu_tree, mutual_information
 from neurosym.pc.trees import States
 from neurosym.pc.variables import Domain
+
+_CLUSTERED_ROWS = 5_000
+_STAYING_ODDS = 20
 
 
 class _Regions(list[Region]):
@@ -23,7 +29,7 @@ class _Regions(list[Region]):
     def multiply(self, regions: Sequence[int]) -> int:
         return balanced(regions, lambda a, b: self.add("product", [[a, b]]))
 
-    def inputs(self, variables: Sequence[int]) -> int:
+    def inputs(self, variables: Iterable[int]) -> int:
         return self.multiply([self.add("input", int(variable)) for variable in variables])
 
     def model(self, table: Data, units: int) -> ProbabilisticCircuit:
@@ -32,28 +38,14 @@ class _Regions(list[Region]):
         states = table.states.copy()
         states[table.continuous] = units
         circuit = DenseCircuit(states, units, self)
-        logits, gaussians = 2 * torch.rand(circuit.num_weights), torch.zeros(2, circuit.one)
-        start = torch.zeros(circuit.one)
-        for variable, column in enumerate(table.values.T):
-            known, leaves = column[~np.isnan(column)], torch.from_numpy(circuit.leaf_variables == variable)
-            if variable in table.continuous:
-                gaussians[0, leaves] = torch.tensor(
-                    np.quantile(known, (np.arange(units) + 0.5) / units), dtype=torch.float32
-                )
-                gaussians[1, leaves] = float(np.log(known.std() / units**0.5 or 1))
-            else:
-                start[leaves] = (
-                    torch.tensor(np.bincount(known.astype(int), minlength=states[variable]) + 1.0)
-                    .log()
-                    .float()
-                )
-        for step in circuit.steps:
-            block = logits[step.weights].view(step.shape)
-            if step.kind == "input":
-                block += start[torch.from_numpy(step.sources).long()][:, None]
-            elif step.kind in ("sum", "hadamard") and step.shape[1:] == (units, units):
-                # Random transitions forget their parent's state within a few levels, and EM then stalls.
-                block += float(np.log(units)) * torch.eye(units)
+        gaussians, codes = torch.zeros(2, circuit.one), table.values.copy()
+        for variable in table.continuous:
+            column, leaves = table.values[:, variable], torch.from_numpy(circuit.leaf_variables == variable)
+            means = np.nanquantile(column, (np.arange(units) + 0.5) / units)
+            gaussians[0, leaves] = torch.tensor(means, dtype=torch.float32)
+            gaussians[1, leaves] = float(np.log(np.nanstd(column) / units**0.5 or 1))
+            codes[:, variable] = np.digitize(column, (means[1:] + means[:-1]) / 2) + 0 * column
+        logits = _starting_logits(circuit, torch.from_numpy(codes))
         return ProbabilisticCircuit(
             circuit,
             circuit.groups,
@@ -61,6 +53,41 @@ class _Regions(list[Region]):
             Domain(table.names, None, table.continuous),
             gaussians if table.continuous else None,
         )
+
+
+def _starting_logits(circuit: DenseCircuit, codes: Tensor) -> Tensor:
+    """Nearly a mixture of k-means clusters, with unit `k` of every region standing for cluster `k`.
+
+    From random weights, a region forgets its ancestors' state within a few levels, and EM crawls.
+    """
+    units, codes = circuit.units, codes[torch.randperm(len(codes))[:_CLUSTERED_ROWS]]
+    points = codes.where(~codes.isnan(), codes.nanmean(0).nan_to_num()) / torch.tensor(circuit.cardinalities)
+    centres = points[torch.arange(units) % len(points)]
+    for _ in range(5):
+        clusters = torch.cdist(points, centres).argmin(1)
+        members = torch.eye(units)[clusters]
+        centres = (members.T @ points + points.mean(0)) / (members.sum(0)[:, None] + 1)
+    rows, variables = (~codes.isnan()).nonzero(as_tuple=True)
+    leaves = torch.tensor(first_leaves(circuit.cardinalities))[variables] + codes[rows, variables].long()
+    counts = (
+        torch.bincount(leaves * units + clusters[rows], minlength=circuit.one * units).view(-1, units).float()
+    )
+    logits = torch.rand(circuit.num_weights)
+    for step in circuit.steps:
+        block = logits[step.weights].view(step.shape)
+        if step.kind == "input":
+            own = counts[torch.from_numpy(step.sources).long()].mT
+            pooled = own.sum(1, keepdim=True) + 1
+            block.mul_(0.1).add_((own + pooled / pooled.mean(2, keepdim=True)).log()[:, : step.shape[1]])
+        elif step.kind != "product":
+            alike = (
+                torch.eye(units)
+                if step.kind != "kronecker"
+                else torch.diag_embed(torch.eye(units)).flatten(1)
+            )
+            wanted = alike if step.shape[1] == units else alike.sum(0, keepdim=True)
+            block += math.log(_STAYING_ODDS * alike.shape[1]) * wanted.repeat(1, step.sources.shape[1])
+    return logits
 
 
 def hclt(
@@ -116,7 +143,7 @@ def poon_domingos(
     states: States = None,
     continuous: Sequence[int] = (),
 ) -> ProbabilisticCircuit:
-    """Every horizontal and vertical cut of an image, down to squares of `patch` pixels (Poon and Domingos, 2011)."""
+    """Every straight cut of an image, down to squares of `patch` pixels (Poon and Domingos, 2011)."""
     table, regions = Data(data, states, continuous), _Regions()
     if shape[0] * shape[1] != len(table.names) or patch < 1:
         raise ValueError(

@@ -65,7 +65,7 @@ def mutual_information(codes: Array) -> Array:
 
 
 def chow_liu_tree(information: Array) -> tuple[list[int], list[list[int]]]:
-    """The maximum spanning tree, rooted at its centre to be shallow: parents first, and each one's children."""
+    """The maximum spanning tree, rooted at its centre: its nodes, parents first, and their children."""
     tree = minimum_spanning_tree(np.triu(information.max() + 1 - information, 1))
     far = breadth_first_order(tree, 0, directed=False)[0][-1]
     order, parents = breadth_first_order(tree, far, directed=False)

@@ -54,7 +54,7 @@ def chow_liu(data: Any, *, prior: float = 0.5, states: States = None) -> Probabi
 def cutset_network(
     data: Any, *, max_depth: int = 5, min_rows: int = 500, prior: float = 0.5, states: States = None
 ) -> ProbabilisticCircuit:
-    """A decision tree with Chow-Liu trees at its leaves (Rahman et al., 2014), fitted. It is deterministic."""
+    """A fitted decision tree with Chow-Liu trees at its leaves (Rahman et al., 2014). It is deterministic."""
     table = Data(data, states)
     values = table.complete("this learner")
     codes = values if table.states.max() <= 32 else table.levels()
@@ -64,7 +64,7 @@ def cutset_network(
         )
 
     def grow(rows: Array, variables: list[int], depth: int) -> Node:
-        information = mutual_information(codes[np.ix_(rows, variables)])
+        information = mutual_information(codes[rows][:, variables])
         if depth >= min(max_depth, _MAX_DEPTH) or len(rows) < min_rows or len(variables) < 3:
             return chow_liu_root(values[rows], variables, table.states, prior, information)
         pivot = variables[int((information.sum(1) - information.diagonal()).argmax())]
@@ -103,7 +103,7 @@ def learn_spn(
             return categorical(
                 variable, np.bincount(values.astype(int), minlength=table.states[variable]) + prior
             )
-        mean = values.mean() if len(values) else np.nanmean(table.values[:, variable])
+        mean = float(values.mean() if len(values) else np.nanmean(table.values[:, variable]))
         return gaussian(
             variable,
             mean,

@@ -41,7 +41,7 @@ class Domain:
 
 
 class Values(Encoding):
-    """A value is a state's number, or a real number. `means` and `log_scales` have one entry for each leaf."""
+    """A value is a state's number, or a real. `means` and `log_scales` have one entry for each leaf."""
 
     def __init__(
         self, circuit: Circuit, domain: Domain, means: Tensor | None, log_scales: Tensor | None
@@ -70,8 +70,8 @@ class Values(Encoding):
             if wrong.any() and (wrong := wrong & (~self._continuous(like) | value.isinf())).any():
                 place = wrong.nonzero()[0].tolist()
                 raise ValueError(
-                    f"{value[tuple(place)].item():g} at {place} is not a value of {self.domain.names[place[-1]]}: "
-                    "states are numbered from 0, and NaN is unknown"
+                    f"{value[tuple(place)].item():g} at {place} is not a value of "
+                    f"{self.domain.names[place[-1]]}: states are numbered from 0, and NaN is unknown"
                 )
         return value
 

@@ -68,7 +68,7 @@ def _curves(results: dict[tuple[Method, int], dict[str, Any]], methods: Sequence
             points = [{**point, **point.get("valid", {})} for point in metrics["history"]]
             curve = [(point["epoch"], point[name]) for point in points if name in point]
             axes.plot(*zip(*curve, strict=True), color=f"C{methods.index(method)}", label=method)
-    legend = {line.get_label(): line for line in figure.axes[0].lines}
+    legend = {str(line.get_label()): line for line in figure.axes[0].lines}
     figure.axes[0].legend(legend.values(), legend.keys())
     return figure
 

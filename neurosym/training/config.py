@@ -48,7 +48,7 @@ class LossConfig:
     Args:
         semantic: Weight of the semantic loss, for that method.
         entropy: Weight of the entropy given the constraint, for any method.
-        in_parts: Approximate the semantic loss in parts and decode with MaxSAT, for rules too large to compile.
+        in_parts: For rules too large to compile: approximate the loss in parts, and decode with MaxSAT.
     """
 
     semantic: float = 0.5

@@ -21,7 +21,8 @@ def infer_schema(table: Table, names: Iterable[str]) -> Schema:
         schema[name] = categories = None if table.is_numeric(name) else sorted(set(table.words(name)) - {""})
         if categories and len(categories) > MAX_CATEGORIES:
             raise FormatError(
-                f"{table.source}: the text column {name!r} has over {MAX_CATEGORIES:,} values; list it in data.ignore"
+                f"{table.source}: the text column {name!r} has over {MAX_CATEGORIES:,} values; "
+                "list it in data.ignore"
             )
     return schema
 

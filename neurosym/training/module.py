@@ -218,8 +218,8 @@ class RuleModule(pl.LightningModule):
         )
         if config.model.class_path not in (None, class_path):
             raise ValueError(
-                f"{path} holds the network {config.model.class_path}. To let it be imported, pass that as class_path "
-                "(--class_path on the command line)"
+                f"{path} holds the network {config.model.class_path}. To let it be imported, "
+                "pass that as class_path (--class_path on the command line)"
             )
         if "rules" in about:
             formula, *names = about["rules"]

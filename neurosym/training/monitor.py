@@ -36,7 +36,9 @@ class Monitor(pl.Callback):
     def on_train_epoch_start(self, trainer: pl.Trainer, module: Any) -> None:
         self._losses, self._started = [], time.monotonic()
 
-    def on_train_batch_end(self, trainer: pl.Trainer, module: Any, outputs: Any, *_: Any, **__: Any) -> None:
+    def on_train_batch_end(
+        self, trainer: pl.Trainer, module: Any, outputs: Any, batch: Any, index: int
+    ) -> None:
         self._losses.append(outputs["loss"])
         self._progress.advance(self._bar)
 

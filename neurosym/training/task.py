@@ -1,7 +1,7 @@
 """What a task provides: its data, its rules, its network and its own metrics."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
@@ -58,6 +58,7 @@ class Problem:
     train: Split
     valid: Split
     test: Split
+    _: KW_ONLY
     compile: Callable[[], Constraint] | None = None  # for `Rules`, if there is a faster way than CNF
     epoch_rows: Sequence[int] | None = None  # the training rows of one epoch, if some repeat
 

@@ -83,7 +83,14 @@ class Custom(Task):
                 name: [outputs[p] for p in above]
                 for name, above in zip(outputs, written.parents, strict=True)
             }
-        return Problem(layout, rules, **splits, compile=lambda: read_constraint(*source).reorder(outputs))
+        return Problem(
+            layout,
+            rules,
+            splits["train"],
+            splits["valid"],
+            splits["test"],
+            compile=lambda: read_constraint(*source).reorder(outputs),
+        )
 
 
 TASK = Custom()

@@ -62,14 +62,14 @@ class Em:
         epochs: The most passes over the rows.
         batch_size: Rows in each step.
         step: The first step size, which falls to a tenth.
-        pseudocount: Added to every weight's expected count.
+        pseudocount: Spread over each node's edges.
         test: Score the test rows.
     """
 
-    epochs: int = 60
+    epochs: int = 30
     batch_size: int = 512
     step: float = 0.5
-    pseudocount: float = 0.05
+    pseudocount: float = 0.3
     test: bool = True
 
     def __post_init__(self) -> None:

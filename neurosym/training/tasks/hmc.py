@@ -78,7 +78,7 @@ class Hmc(Task):
             train,
             valid,
             splits.get("test", valid.take([])),
-            lambda: hierarchy(first.parents, exclusive=exclusive),
+            compile=lambda: hierarchy(first.parents, exclusive=exclusive),
         )
 
     def metrics(

@@ -92,6 +92,7 @@ class Terrain(Task):
     def metrics(
         self, split: Split, outputs: list[str], states: Tensor, probabilities: Tensor, consistent: Tensor
     ) -> dict[str, float]:
+        assert split.extra is not None
         excess = ((states - split.y).double() * split.extra).sum(1)
         return {"optimal": (consistent & (excess < 1e-4)).double().mean().item()}
 
@@ -102,7 +103,7 @@ class Terrain(Task):
 
 
 def generate(size: int, count: int) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
-    """Images, paths and costs. Each cell shows one of its terrain's textures, under noise and varied light."""
+    """Images, paths and costs. A cell shows one of its terrain's textures, under noise and varied light."""
     rng = np.random.default_rng(0)
     textures = _COLORS[:, None, None, None] + 40 * gaussian_filter(
         rng.normal(size=(len(COSTS), _TEXTURES, TILE, TILE, 1)), 0.6, axes=(2, 3)

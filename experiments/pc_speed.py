@@ -1,0 +1,153 @@
+"""Probabilistic circuits beside cirkit and pgmpy, and the pairwise operations.
+
+python experiments/pc_speed.py [hclt] [networks] [closed_form] [operations]
+"""
+
+import sys
+import time
+from functools import partial
+
+import numpy as np
+import torch
+from timing import data_folder, hardware, header, line, seconds
+
+import neurosym as ns
+from neurosym import pc
+
+BATCH = 512
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def density(name, split):
+    return torch.tensor(np.loadtxt(data_folder() / f"density/{name}.{split}.data.gz", delimiter=",")).long()
+
+
+def cirkit_epochs(train, valid, latents, lr):
+    """Seconds of training, and the validation log-likelihood, after each epoch of Adam."""
+    from cirkit.pipeline import compile as compile_circuit
+    from cirkit.templates.data_modalities import tabular_data
+
+    layers = {"name": "categorical", "args": {"num_categories": 2}}
+    units = {"num_input_units": latents, "num_sum_units": latents}
+    circuit = compile_circuit(
+        tabular_data("chow-liu-tree", data=train, input_layers=layers, sum_product_layer="cp-t", **units)
+    )
+    optimizer, spent = torch.optim.Adam(circuit.to(DEVICE).parameters(), lr, fused=True), 0.0
+    while True:
+        start = time.perf_counter()
+        for batch in train[torch.randperm(len(train))].to(DEVICE).split(BATCH):
+            optimizer.zero_grad()
+            (loss := -circuit(batch).mean()).backward()
+            optimizer.step()
+        loss.item()
+        spent += time.perf_counter() - start
+        with torch.no_grad():
+            score = torch.cat([circuit(batch) for batch in valid.to(DEVICE).split(BATCH)]).mean().item()
+        yield spent, score
+
+
+def hclt(name="baudio", epochs=6):
+    """cirkit trains for `epochs` at each learning rate. Its best score is the one to reach."""
+    train, valid = density(name, "train"), density(name, "valid")
+    header("latents", "rows/s", "cirkit rows/s", "ratio", "target LL", "seconds", "cirkit seconds", "ratio")
+    for latents in (32, 64, 128, 256):
+        curves = [
+            [point for _, point in zip(range(epochs), cirkit_epochs(train, valid, latents, lr), strict=False)]
+            for lr in (0.1, 0.3)
+        ]
+        theirs, target = max((point for curve in curves for point in curve), key=lambda point: point[1])
+        their_rate = max(len(train) * epochs / curve[-1][0] for curve in curves)
+        pc.fit_em(pc.hclt(train[:BATCH], latents).to(DEVICE), train[:BATCH], epochs=1)  # loads the kernels
+        start = time.perf_counter()
+        model = pc.hclt(train, latents).to(DEVICE)
+        built, spent, passes = time.perf_counter() - start, 0.0, 0
+        while not passes or (pc.log_likelihood(model, valid) < target and passes < 30):
+            start, passes = time.perf_counter(), passes + 1
+            pc.fit_em(model, train, epochs=1, batch_size=BATCH, step=(0.5 / passes**0.5,) * 2)
+            spent += time.perf_counter() - start
+        rate, spent = len(train) * passes / spent, spent + built
+        line(
+            latents,
+            rate,
+            their_rate,
+            rate / their_rate,
+            f"{target:.2f}",
+            spent if passes < 30 else "not reached",
+            theirs,
+            theirs / spent,
+        )
+
+
+def networks(rows=1000):
+    """All marginals given a fifth of the variables. pgmpy's time is scaled up from three rows."""
+    from pgmpy.inference import VariableElimination
+    from pgmpy.readwrite import BIFReader
+
+    header("network", "edges", "compile s", f"{rows} rows, s", "pgmpy s", "ratio", "largest difference")
+    for name in ("asia", "child", "alarm", "insurance", "hailfinder", "pigs"):
+        path = data_folder() / f"bayes/{name}.bif"
+        model, peer = pc.read_bayesian_network(path), VariableElimination(BIFReader(path).get_model())
+        names, states = model.domain.names, model.domain.states
+        evidence = [
+            {names[v]: states[v][row[v]] for v in torch.randperm(len(names))[: len(names) // 5].tolist()}
+            for row in model().sample((rows,)).long().tolist()
+        ]
+        marginals, start = model.marginals(evidence), time.perf_counter()
+        answers = [
+            (
+                query,
+                row,
+                peer.query([query], evidence[row], elimination_order="greedy", show_progress=False).values,
+            )
+            for row in range(3)
+            for query in names
+            if query not in evidence[row]
+        ]
+        theirs, ours = (time.perf_counter() - start) * rows / 3, seconds(partial(model.marginals, evidence))
+        difference = max(
+            float(np.abs(marginals[query][row].detach().numpy() - values).max())
+            for query, row, values in answers
+        )
+        line(
+            name,
+            model.circuit.size,
+            seconds(partial(pc.read_bayesian_network, path)),
+            ours,
+            theirs,
+            theirs / ours,
+            difference,
+        )
+
+
+def closed_form():
+    train = density("plants", "train")
+    model = pc.cutset_network(train, max_depth=14, min_rows=24)
+    header("rows", "edges", "fit_closed_form, s")
+    line(len(train), model.circuit.size, seconds(partial(pc.fit_closed_form, model.to(DEVICE), train)))
+
+
+def operations():
+    """Two random models on the circuit of a counting constraint. The first call of each is timed."""
+
+    def once(call):
+        start = time.perf_counter()
+        call()
+        return time.perf_counter() - start
+
+    def pair(k, n):
+        constraints = [ns.exactly(k, n), ns.at_most(k, n)]
+        return [pc.ProbabilisticCircuit.from_edges(c.circuit, torch.randn(c.size)) for c in constraints]
+
+    pc.kl_divergence(*pair(2, 5))  # loads the kernels
+    header("edges", "product s", "kl_divergence s", "cauchy_schwarz_divergence s")
+    for k, n in ((4, 170), (8, 1000), (12, 6500), (16, 50_000)):
+        p, q = pair(k, n)
+        calls = (lambda p, q: pc.function(p) * q, pc.kl_divergence, pc.cauchy_schwarz_divergence)
+        line(p.circuit.size, *(once(partial(call, p, q)) for call in calls))
+
+
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    print(hardware(DEVICE))
+    for part in sys.argv[1:] or ["hclt", "networks", "closed_form", "operations"]:
+        globals()[part]()

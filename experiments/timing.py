@@ -1,0 +1,60 @@
+"""What the benchmarks share."""
+
+import os
+import platform
+import statistics
+import time
+from pathlib import Path
+
+import torch
+
+
+def data_folder():
+    if "NEUROSYM_DATA" not in os.environ:
+        raise SystemExit("Set NEUROSYM_DATA to the data folder; docs/benchmarks.md lists what it must hold.")
+    return Path(os.environ["NEUROSYM_DATA"])
+
+
+def seconds(call, budget=0.3):
+    """The median of at least three calls after a first one; or of two, if each takes seconds."""
+    times = []
+    while len(times) < (2 if times and times[-1] > 2 else 4) or sum(times[1:]) < budget:
+        start = time.perf_counter()
+        call()
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times[1:])
+
+
+def hardware(device="cpu"):
+    processor = torch.cuda.get_device_name() if device == "cuda" else f"{platform.machine()} CPU"
+    return f"{processor}, {torch.get_num_threads()} threads, torch {torch.__version__}"
+
+
+def header(*names):
+    print(f"\n| {' | '.join(names)} |\n{'|---' * len(names)}|")
+
+
+def line(*cells):
+    def text(cell):
+        if isinstance(cell, float):
+            return f"{cell:,.0f}" if cell >= 1000 else f"{cell:.3g}"
+        return f"{cell:,}" if isinstance(cell, int) else cell
+
+    print(f"| {' | '.join(map(text, cells))} |", flush=True)
+
+
+def peak_megabytes(device="cpu"):
+    """A function that tells how far memory has risen since this call. On the CPU it needs Linux."""
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        start = torch.cuda.memory_allocated()
+        return lambda: (torch.cuda.max_memory_allocated() - start) / 1e6
+
+    def highest():
+        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1e3
+
+    Path("/proc/self/clear_refs").write_text("5")
+    start = highest()
+    return lambda: highest() - start
