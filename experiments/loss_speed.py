@@ -48,6 +48,17 @@ def klay_circuit(name, circuit):
     return result
 
 
+def captured(call):
+    """The call as a CUDA graph, which is how KLay's compiled mode runs too."""
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        call()
+    torch.cuda.synchronize()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        call()
+    return graph.replay
+
+
 def measure(name, seed, mode, batches, options):
     """For each batch, seconds and peak megabytes."""
     if mode == "compiled" and name not in (options.compile or circuits.NAMES):
@@ -76,7 +87,8 @@ def measure(name, seed, mode, batches, options):
         z = torch.randn(batch, len(constraint.outputs), device=device, requires_grad=True)
         if mode in ("eager", "compiled") and batch <= 32:
             torch.testing.assert_close(step(loss, z), step(ours, z), rtol=1e-3, atol=2e-3 / batch)
-        results[batch] = seconds(partial(step, loss, z)), peak()
+        call = partial(step, loss, z)
+        results[batch] = seconds(captured(call) if device == "cuda" and mode == "neurosym" else call), peak()
     return results
 
 

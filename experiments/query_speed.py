@@ -89,7 +89,10 @@ def layers():
     for name, constraint in constraints.items():
         line(name, *(1e3 * seconds(call, 0.05) for call in heavier_queries(constraint).values()))
     header("circuit", "q", "edges", "build", "load", "training step", "step MB", "decode")
-    for name, constraint in constraints.items():
+    for name, constraint in {
+        "4-grid.sdd": constraints["4-grid.sdd"],
+        "cell_path(10,10)": ns.cell_path(10, 10),
+    }.items():
         kinds = {"independent": {}, "4 components": {"components": 4}, "local": {"q": "local"}}
         kinds |= {
             "2 replicas": {"q": "local", "replicas": 2},
@@ -97,6 +100,7 @@ def layers():
         }
         for kind, options in kinds.items():
             line(name, kind, *layer_calls(constraint, options))
+    line("cell_path(12,12)", "independent", *layer_calls(constraints["cell_path(12,12)"], {}))
 
 
 FIRST_LOSS = """

@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import os
+import unicodedata
 import uuid
 import zlib
 from collections.abc import Iterator
@@ -25,7 +26,7 @@ def read_text(path: PathLike, errors: str = "strict") -> str:
     opener = gzip.open if os.fspath(path).lower().endswith(".gz") else open
     try:
         with opener(path, "rt", encoding="utf-8-sig", errors=errors) as file:
-            return str(file.read())
+            return unicodedata.normalize("NFC", str(file.read()))
     except UnicodeDecodeError as error:
         raise FormatError(f"{path}: not UTF-8 text ({error.reason}); save it as UTF-8") from None
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:

@@ -98,9 +98,11 @@ def test_taxonomy_tables(content, write):
     assert ns.hierarchy(ns.read_taxonomy(write("t.csv", content))).outputs == ["pet", "cat"]
 
 
-def test_a_taxonomy_without_a_header_is_ambiguous(write):
+def test_ambiguous_taxonomies(write):
     with pytest.raises(FormatError, match="which column is which"):
         ns.read_taxonomy(write("t.csv", "cat,pet\ndog,pet\n"))
+    with pytest.raises(FormatError, match="'pet' and 'Pet' differ only in case"):
+        ns.read_taxonomy(write("t.csv", "child,parent\ncat,pet\ndog,Pet\n"))
 
 
 def test_a_real_ontology(data):

@@ -50,7 +50,7 @@ def compile_formula(
                     "num_visible": formula.num_visible,
                     "gates": [tuple(gate) for gate in formula.gates],
                     "plans": plans,
-                    "minimize": 0 if vtree else min(minimize, limits.timeout / 4),
+                    "minimize": 0 if vtree else minimize,
                     "max_size": limits.max_size,
                     "seconds": min(limits.remaining + 5, 1e7),
                     **{file: str(folder / file) for file in ("sdd", "vtree", "progress")},

@@ -79,7 +79,7 @@ def _reduce(
 @triton.jit
 def _follow(
     table: Any, shares: Any, sources: Any, edges: Any, place: Any, first: Any, arity: Any, row: Any,
-    rows: Any, STEP: tl.constexpr,
+    rows: Any, one: Any, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
     """The steps that read the shares: an average on the way up, or flow on the way down."""
     widest = tl.max(arity)
@@ -98,7 +98,8 @@ def _follow(
                 sent += tl.load(sources + edge * rows + row, mask, 0.0)
             for side in tl.static_range(3):
                 receiver = tl.load(edges + 3 * edge + side, mask, 0)
-                tl.atomic_add(table + receiver * rows + row, sent, mask & (sent != 0), sem="relaxed")
+                wanted = mask & (sent != 0) & (receiver != one)  # Nearly every edge would contend for it.
+                tl.atomic_add(table + receiver * rows + row, sent, wanted, sem="relaxed")
         i += 1
     if STEP == AVERAGE:
         tl.store(table + place, value, arity > 0)
@@ -128,7 +129,7 @@ def sweep(
             if STEP <= DRAW:
                 _reduce(table, shares, extra, edges, place, first, arity, row, rows, STEP)
             else:
-                _follow(table, shares, extra, edges, place, first, arity, row, rows, STEP)
+                _follow(table, shares, extra, edges, place, first, arity, row, rows, first_inner - 1, STEP)
             block += tl.num_programs(1) * NODES
         tl.debug_barrier()
         done += 1

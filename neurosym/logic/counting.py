@@ -116,7 +116,7 @@ def sequence(
 
     The outputs are `"label@position"`, position by position. `first` and `last` restrict the ends.
     """
-    labels = name_list(labels)
+    length, labels = operator.index(length), name_list(labels)
     check_variable_count(length * len(labels))
     numbers, size = {label: number for number, label in enumerate(labels)}, len(labels)
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from itertools import chain
 
 from neurosym.errors import FormatError
 from neurosym.files import PathLike, read_rows, read_text, suffix_of
@@ -35,6 +36,12 @@ def read_taxonomy(path: PathLike) -> dict[str, list[str]]:
         )
     if not parents:
         raise FormatError(f"{path}: no labels found")
+    spellings: dict[str, str] = {}
+    for label in chain(parents, *parents.values()):
+        if (first := spellings.setdefault(label.casefold(), label)) != label:
+            raise FormatError(
+                f"{path}: {first!r} and {label!r} differ only in case; spell each label one way"
+            )
     return parents
 
 

@@ -27,9 +27,7 @@ class Rows:
             raise ValueError(f"data must have shape (rows, variables), got {tuple(values.shape)}")
         self.total = len(values)
         array = values.contiguous().numpy(force=True)
-        _, first, counts = np.unique(
-            array.view(f"V{array.strides[0]}"), return_index=True, return_counts=True
-        )
+        _, first, counts = np.unique(array.view(f"V{array[0].nbytes}"), return_index=True, return_counts=True)
         # A very common row stays in several pieces, so that it is spread over the batches.
         pieces = torch.from_numpy(-(-counts * len(counts) // (4 * self.total)))
         self.values = values[torch.from_numpy(first).repeat_interleave(pieces)]

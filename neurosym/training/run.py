@@ -10,6 +10,7 @@ from typing import Any
 
 import pytorch_lightning as pl
 import torch
+from pytorch_lightning.utilities.exceptions import MisconfigurationException
 from torch.utils.data import DataLoader
 
 from neurosym.logic.constraint import Constraint
@@ -73,19 +74,22 @@ def fit(config: Config, problem: Problem, curve_points: int = 10) -> tuple[RuleM
         partial(evaluate, module, problem.valid) if validates else None,
         1 if config.loss.in_parts else curve_points,
     )
-    trainer = pl.Trainer(
-        accelerator=settings.accelerator
-        if settings.accelerator != "auto" or torch.cuda.is_available()
-        else "cpu",
-        devices=settings.devices,
-        precision=settings.precision,
-        max_epochs=settings.epochs,
-        callbacks=[monitor],
-        logger=False,
-        enable_checkpointing=False,
-        enable_progress_bar=False,
-        enable_model_summary=False,
-    )
+    try:
+        trainer = pl.Trainer(
+            accelerator=settings.accelerator
+            if settings.accelerator != "auto" or torch.cuda.is_available()
+            else "cpu",
+            devices=settings.devices,
+            precision=settings.precision,
+            max_epochs=settings.epochs,
+            callbacks=[monitor],
+            logger=False,
+            enable_checkpointing=False,
+            enable_progress_bar=False,
+            enable_model_summary=False,
+        )
+    except MisconfigurationException as error:
+        raise ValueError(f"trainer: {error}") from None
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*(many workers|LeafSpec)")
         trainer.fit(module, loader)
