@@ -80,10 +80,8 @@ def fresh(folder, timeout):
     formulas |= {f"banded-{n}": random_clauses(seed, n, 2 * n, reach) for n, reach in ((80, 12), (200, 8))}
     formulas |= {f"colouring-{side}": colouring(seed, side) for side in (5, 6)}
     for name, clauses in formulas.items():
-        variables, body = (
-            max(abs(x) for c in clauses for x in c),
-            "".join(f"{' '.join(map(str, c))} 0\n" for c in clauses),
-        )
+        variables = max(abs(x) for c in clauses for x in c)
+        body = "".join(f"{' '.join(map(str, c))} 0\n" for c in clauses)
         (folder / f"{name}.cnf").write_text(f"p cnf {variables} {len(clauses)}\n{body}")
     print(f"\nSeed {seed}")
     compare([folder / f"{name}.cnf" for name in formulas], folder, timeout)

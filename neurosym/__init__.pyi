@@ -8,9 +8,9 @@ from .errors import CompileLimitError as CompileLimitError
 from .errors import FormatError as FormatError
 from .errors import IntractableError as IntractableError
 from .errors import UnsatisfiableError as UnsatisfiableError
+from .logic.combining import all_of as all_of
+from .logic.combining import any_of as any_of
 from .logic.constraint import Constraint as Constraint
-from .logic.constraint import all_of as all_of
-from .logic.constraint import any_of as any_of
 from .logic.counting import at_least as at_least
 from .logic.counting import at_most as at_most
 from .logic.counting import bio as bio

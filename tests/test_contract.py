@@ -31,11 +31,9 @@ class Case:
             options["q"] = ns.hidden_tree(self.constraint, 2)
         self.layer = ns.SemanticProbabilisticLayer(1, self.constraint, gate=torch.nn.Identity, **options)
         self.raw = (1.5 * torch.randn(rows, self.layer.gate_width)).to(device, dtype).requires_grad_()
-        self.outputs, self.joint_states, self.states = (
-            outputs,
-            all_states(outputs + inputs),
-            all_states(outputs),
-        )
+        self.outputs = outputs
+        self.joint_states = all_states(outputs + inputs)
+        self.states = all_states(outputs)
         self.truth = self.joint_states[self.valid][torch.randint(int(self.valid.sum()), (rows,))]
         self.given = self.truth[:, outputs:] if inputs else None
 

@@ -15,12 +15,10 @@ def random_rule(rng, depth):
     if depth == 0:
         return (name := rng.choice(NAMES)), name
     (p, x), (q, y), (r, z) = (random_rule(rng, rng.randrange(depth)) for _ in range(3))
-    k, u, v, relation = (
-        rng.randint(0, 3),
-        rng.randint(1, 4),
-        rng.randint(1, 4),
-        rng.choice(["<=", ">=", "==", "!=", "<", ">"]),
-    )
+    k = rng.randint(0, 3)
+    u = rng.randint(1, 4)
+    v = rng.randint(1, 4)
+    relation = rng.choice(["<=", ">=", "==", "!=", "<", ">"])
     return rng.choice(
         [
             (f"~{p}", f"(not {x})"),
@@ -119,10 +117,8 @@ def test_depth_does_not_need_recursion():
 
 
 def test_constraints_combine_by_name():
-    first, second = (
-        ns.exactly(1, ["a", "b", "c"]),
-        ns.graph_path([("x", "y"), ("y", "z"), ("x", "z")], "x", "z").rename(["d", "c", "b"]),
-    )
+    first = ns.exactly(1, ["a", "b", "c"])
+    second = ns.graph_path([("x", "y"), ("y", "z"), ("x", "z")], "x", "z").rename(["d", "c", "b"])
 
     def path(b, c, d):
         return (d, c, b) in [(1, 1, 0), (0, 0, 1)]

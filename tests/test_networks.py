@@ -65,10 +65,8 @@ def test_marginals_agree_with_pgmpy(name, data):
     from pgmpy.inference import VariableElimination
     from pgmpy.readwrite import BIFReader
 
-    model, peer = (
-        pc.read_bayesian_network(data / f"bayes/{name}.bif"),
-        VariableElimination(BIFReader(data / f"bayes/{name}.bif").get_model()),
-    )
+    model = pc.read_bayesian_network(data / f"bayes/{name}.bif")
+    peer = VariableElimination(BIFReader(data / f"bayes/{name}.bif").get_model())
     names, states, sample = model.domain.names, model.domain.states, model().sample().long()
     for observed in ([], torch.randperm(len(names))[:4].tolist()):
         evidence = {names[v]: states[v][sample[v]] for v in observed}

@@ -116,11 +116,9 @@ def test_summed_flows_across_tiles_and_threads(two_threads):
 
 def test_mini_batches_and_gradients_both_learn():
     train, valid = noisy_copies([2] * 6, 3000), noisy_copies([2] * 6, 3000, seed=1)
-    by_em, by_adam, baseline = (
-        pc.hclt(train, 4),
-        pc.hclt(train, 4),
-        pc.log_likelihood(pc.chow_liu(train), valid),
-    )
+    by_em = pc.hclt(train, 4)
+    by_adam = pc.hclt(train, 4)
+    baseline = pc.log_likelihood(pc.chow_liu(train), valid)
     history = pc.fit_em(by_em, train, valid, batch_size=32)
     assert pc.log_likelihood(by_em, valid) == approx(max(epoch["valid"] for epoch in history))
     optimizer = torch.optim.Adam(by_adam.parameters(), 0.1)

@@ -97,10 +97,8 @@ def test_quantities(seed):
 
 def test_mutual_information_of_deterministic_marginals(monkeypatch):
     chain = ns.Constraint.from_clauses([[1, 2], [2, 3], [4, 5], [5, 6]], 6, order=range(1, 7))
-    (model, _), (latent, _) = (
-        with_random_weights(chain.circuit),
-        with_random_weights(latent_tree(Vtree.of(chain.circuit), 2)),
-    )
+    model, _ = with_random_weights(chain.circuit)
+    latent, _ = with_random_weights(latent_tree(Vtree.of(chain.circuit), 2))
     listed = pc.mutual_information(model, [0, 1], [0, 1, 2, 3])
     monkeypatch.setattr(information, "_ENUMERATED_STATES", 0)
     assert pc.mutual_information(model, [0, 1], [0, 1, 2, 3]) == approx(listed)
@@ -187,10 +185,8 @@ def test_the_taylor_approximation(population):
 
 def test_sufficient_explanations(population):
     model, table, *_ = population
-    line, weights = (
-        pc.linear([3, -2, 0.1, 0, 1, 0.2], -1, like=model),
-        torch.tensor([3, -2, 0.1, 0, 1, 0.2]).double(),
-    )
+    line = pc.linear([3, -2, 0.1, 0, 1, 0.2], -1, like=model)
+    weights = torch.tensor([3, -2, 0.1, 0, 1, 0.2]).double()
 
     def lead(row, kept):
         evidence = torch.where(torch.isin(torch.arange(6), torch.tensor(kept)), row, math.nan)
@@ -215,10 +211,8 @@ def test_without_splits_the_circuits_are_linear_models():
         pc.RegressionCircuit(0).fit(x, y).predict(x), Ridge(0.5).fit(x, y).predict(x), atol=2e-3
     )
     labels = np.where(y > y.mean(), "high", "low")
-    ours, theirs = (
-        clone(pc.LogisticCircuit(0)).fit(x, labels),
-        LogisticRegression(C=2, tol=1e-8).fit(x, labels),
-    )
+    ours = clone(pc.LogisticCircuit(0)).fit(x, labels)
+    theirs = LogisticRegression(C=2, tol=1e-8).fit(x, labels)
     np.testing.assert_allclose(ours.predict_proba(x), theirs.predict_proba(x), atol=2e-3)
 
 
@@ -228,10 +222,8 @@ def test_splits_learn_interactions_and_files_keep_them(estimator, population, tm
     fitted = estimator(alpha=0.01).fit(x, y)
     assert fitted.score(x, y) > 0.99 > estimator(0).fit(x, y).score(x, y) + 0.1
     pc.write_logistic_circuit(fitted, tmp_path / "a.circuit", tmp_path / "a.vtree")
-    loaded, real = (
-        pc.read_logistic_circuit(tmp_path / "a.circuit", tmp_path / "a.vtree"),
-        np.random.default_rng(0).random((50, 6)),
-    )
+    loaded = pc.read_logistic_circuit(tmp_path / "a.circuit", tmp_path / "a.vtree")
+    real = np.random.default_rng(0).random((50, 6))
     np.testing.assert_allclose(loaded.predict(real), fitted.predict(real), atol=1e-8)
     with pytest.raises(ValueError, match="between 0 and 1"):
         fitted.predict(2 * x)

@@ -20,7 +20,7 @@ from sklearn.metrics import average_precision_score
 import neurosym as ns
 from neurosym.cli import METHODS, main
 from neurosym.training import datasets
-from neurosym.training.module import RuleModule
+from neurosym.training.checkpoint import load_module
 from neurosym.training.parsing import resolve, task_named
 from neurosym.training.tasks import terrain
 
@@ -206,7 +206,7 @@ def test_a_checkpoint_imports_a_network_only_when_told_to(run, pets):
     )
     with pytest.raises(ValueError, match=r"holds the network torch\.nn\.Linear"):
         ns.predict("out", pets)
-    assert RuleModule.load("out/model.ckpt", "torch.nn.Linear").members[0].gate.bias is None
+    assert load_module("out/model.ckpt", "torch.nn.Linear").members[0].gate.bias is None
 
 
 def test_the_taxonomy_layer_against_enumeration():

@@ -48,7 +48,7 @@ class Builder:
 
     def node(self, edges: Iterable[Edge], shared: bool = True) -> int:
         """The sum of the products of these pairs. A node that is to have its own weights is not `shared`."""
-        kept = tuple(edge for edge in edges if FALSE not in edge)
+        kept = tuple([edge for edge in edges if FALSE not in edge])
         if not kept:
             return FALSE
         if len(kept) == 1 and self.one in kept[0]:

@@ -42,7 +42,8 @@ class Limits:
     def exceeded(limit: str) -> CompileLimitError:
         return CompileLimitError(
             f"compilation went over {limit}. Raise the limit, or compile the rules in parts with "
-            "neurosym.ConstraintParts and train with neurosym.ApproximateSemanticLoss"
+            "neurosym.ConstraintParts and train with neurosym.ApproximateSemanticLoss "
+            "(in a run: --method=semantic_loss --loss.in_parts=true)"
         )
 
     @contextmanager

@@ -43,10 +43,8 @@ def product(a: Circuit, b: Circuit, names: Sequence[str] | None = None, max_size
         )
     both, one = union([a, b]), a.one
     # The constant 1 goes on the right.
-    left, right = (
-        np.where(both.left == one, both.right, both.left),
-        np.where(both.left == one, one, both.right),
-    )
+    left = np.where(both.left == one, both.right, both.left)
+    right = np.where(both.left == one, one, both.right)
     starts, columns = np.append(np.zeros(one + 1, int), both.starts), both.columns
     scopes = scope_hashes(both)
     mixes = np.zeros(len(scopes) + len(left), bool)

@@ -55,7 +55,8 @@ class Formula:
         return self.between(low, high, ((1, literal) for literal in literals))
 
     def any_of(self, literals: Sequence[int]) -> int:
-        return self.count(1, len(literals), literals)
+        self.gates.append(Gate(list(literals), [1] * len(literals), 1, len(literals)))
+        return self.num_variables + len(self.gates)
 
     def all_of(self, literals: Sequence[int]) -> int:
         return -self.any_of([-literal for literal in literals])

@@ -1,8 +1,9 @@
 """Vtree and SDD files, as PySDD writes them."""
 
+import operator
 import random
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from neurosym.circuit import FALSE, Builder, Circuit, Limits, Vtree
 from neurosym.circuit.limits import MAX_VARIABLES
@@ -81,63 +82,87 @@ class Smoother:
         return node
 
 
-def read_sdd(sdd_path: PathLike, vtree_path: PathLike, limits: Limits, kept: int | None = None) -> Circuit:
-    """The smooth circuit of an SDD that mentions only its first `kept` variables."""
-    vtree, places = read_vtree(vtree_path)
-    builder = Builder(kept or vtree.num_variables, limits)
-    smoother = Smoother(builder, vtree)
-    # A node's probability at a random point of a prime field: primes partition only if theirs add up to 1.
-    point = random.Random(0).choices(range(2**53), k=vtree.num_variables)
-    nodes: dict[int, tuple[int, int, int]] = {}  # circuit node, vtree node (-1 for constants), probability
-    name: Any = None
-    declared = 0
+class _SddNode(NamedTuple):
+    line: int
+    place: int  # its vtree node, or -1 for a constant
+    value: int  # a literal's or a constant's
+    children: list[int]  # a decision's primes and subs in turn, by position in the file
 
-    def over(name: int, target: int) -> int:
-        node, scope, _ = nodes[name]
-        if scope < 0:
-            return FALSE if node == FALSE else smoother.anything[target]
-        return smoother.extend(node, scope, target)
 
-    for number, kind, fields in records(sdd_path, ""):
+def _parse_sdd(path: PathLike, vtree: Vtree, places: dict[int, int]) -> list[_SddNode]:
+    nodes, positions, declared = list[_SddNode](), dict[int, int](), 0
+    for number, kind, fields in records(path, ""):
         try:
-            record: Any = kind, *map(int, fields)
-            match record:
-                case "SDD", count:
-                    declared = count
-                case "T" | "F", name:
-                    nodes[name] = (builder.one, -1, 1) if kind == "T" else (FALSE, -1, 0)
-                case "L", name, _, literal if 0 < abs(literal) <= builder.num_variables:
-                    variable, chance = abs(literal) - 1, point[abs(literal) - 1]
-                    nodes[name] = (
-                        builder.leaf(variable, literal > 0),
-                        variable,
-                        chance if literal > 0 else 1 - chance,
-                    )
-                case "D", name, place, count, *pairs if len(pairs) == 2 * count and places[place] >= len(
-                    point
-                ):
-                    left, right = vtree.children(places[place])
-                    elements = list(zip(pairs[::2], pairs[1::2], strict=True))
-                    if sum([nodes[prime][2] for prime, _ in elements]) % _PRIME != 1:
-                        raise ValueError(
-                            "the primes of a decision must exclude each other and cover all cases"
-                        )
-                    node = builder.node(
-                        (over(p, left), over(s, right)) for p, s in elements if nodes[s][0] != FALSE
-                    )
-                    nodes[name] = (
-                        node,
-                        places[place],
-                        sum(nodes[p][2] * nodes[s][2] for p, s in elements) % _PRIME,
-                    )
-                case _:
-                    raise ValueError(f"not an SDD node over the vtree in {vtree_path}")
-        except ValueError as error:
-            raise FormatError.at(sdd_path, number, str(error)) from None
+            name, *rest = map(int, fields)
+            if kind == "D" and len(rest) == 2 + 2 * rest[1] and places[rest[0]] >= vtree.num_variables:
+                nodes.append(_SddNode(number, places[rest[0]], 0, [positions[child] for child in rest[2:]]))
+            elif kind == "L" and len(rest) == 2 and 0 < abs(rest[1]) <= vtree.num_variables:
+                nodes.append(_SddNode(number, abs(rest[1]) - 1, rest[1] > 0, []))
+            elif kind in ("T", "F") and not rest:
+                nodes.append(_SddNode(number, -1, kind == "T", []))
+            elif kind == "SDD" and not rest:
+                declared = name
+                continue
+            else:
+                raise ValueError
+            positions[name] = len(nodes) - 1
+        except (ValueError, IndexError):
+            raise FormatError.at(path, number, "not an SDD node over this vtree") from None
         except KeyError as error:
-            raise FormatError.at(sdd_path, number, f"node or vtree node {error} is not defined") from None
-    if name is None or len(nodes) != declared:
+            raise FormatError.at(path, number, f"node or vtree node {error} is not defined") from None
+    if not nodes or len(positions) != declared:
         raise FormatError.at(
-            sdd_path, 1, f"the 'sdd' header declares {declared} nodes, but {len(nodes)} follow"
+            path, 1, f"the 'sdd' header declares {declared} nodes, but {len(positions)} follow"
         )
-    return builder.build(over(name, vtree.root))
+    return nodes
+
+
+def _check_partitions(path: PathLike, nodes: list[_SddNode], num_variables: int) -> None:
+    """Primes partition only if their probabilities add up to 1, here at a random point of a prime field."""
+    point, chances = random.Random(0).choices(range(2**53), k=num_variables), list[int]()
+    for line, place, value, children in nodes:
+        primes, subs = ([chances[child] for child in children[side::2]] for side in (0, 1))
+        if place < num_variables:
+            chances.append(value if place < 0 else point[place] if value else 1 - point[place])
+        elif sum(primes) % _PRIME == 1:
+            chances.append(sum(map(operator.mul, primes, subs)) % _PRIME)
+        else:
+            raise FormatError.at(
+                path, line, "the primes of a decision must exclude each other and cover all cases"
+            )
+
+
+def read_sdd(sdd_path: PathLike, vtree_path: PathLike, limits: Limits, kept: int | None = None) -> Circuit:
+    """The smooth circuit of an SDD. With `kept`, it is PySDD's own, and mentions only that many variables."""
+    vtree, places = read_vtree(vtree_path)
+    nodes = _parse_sdd(sdd_path, vtree, places)
+    if kept is None:
+        _check_partitions(sdd_path, nodes, vtree.num_variables)
+    builder = Builder(kept or vtree.num_variables, limits)
+    smoother, false = Smoother(builder, vtree), {at for at, node in enumerate(nodes) if node[1:3] == (-1, 0)}
+    # About half of an SDD lies only under elements whose sub is false.
+    wanted: dict[int, list[tuple[int, int]]] = {len(nodes) - 1: []}
+    for at in reversed(range(len(nodes))):
+        if at in wanted:
+            children = iter(nodes[at].children)
+            wanted[at] = [pair for pair in zip(children, children, strict=True) if pair[1] not in false]
+            for prime, sub in wanted[at]:
+                wanted[prime], wanted[sub] = [], []
+    built: dict[int, int] = {}
+
+    def over(at: int, target: int) -> int:
+        if nodes[at].place < 0:
+            return FALSE if at in false else smoother.anything[target]
+        return smoother.extend(built[at], nodes[at].place, target)
+
+    for at in sorted(wanted):
+        line, place, value, _ = nodes[at]
+        if place >= vtree.num_variables:
+            left, right = vtree.children(place)
+            try:
+                built[at] = builder.node([(over(prime, left), over(sub, right)) for prime, sub in wanted[at]])
+            except ValueError as error:
+                raise FormatError.at(sdd_path, line, str(error)) from None
+        elif place >= 0:
+            built[at] = builder.leaf(place, value)
+    return builder.build(over(len(nodes) - 1, vtree.root))

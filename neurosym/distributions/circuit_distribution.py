@@ -31,12 +31,10 @@ class CircuitDistribution(Distribution):
         self, circuit: Circuit, encoding: Encoding, parameters: Parameters, normalized: bool = False
     ) -> None:
         """`normalized` promises that the circuit's total is 1, which saves a pass."""
-        self.circuit, self.encoding, self.parameters, self._normalized = (
-            circuit,
-            encoding,
-            parameters,
-            normalized,
-        )
+        self.circuit = circuit
+        self.encoding = encoding
+        self.parameters = parameters
+        self._normalized = normalized
         present = [tensor for tensor in parameters[:3] if tensor is not None]
         self._like = present[0]
         self._rows = tuple(present[0].shape[:-1])

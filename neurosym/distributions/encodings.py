@@ -13,7 +13,8 @@ from neurosym import engine
 from neurosym.circuit import Circuit
 from neurosym.circuit.weighting import Groups
 from neurosym.compiler.formula import Formula
-from neurosym.logic.constraint import Constraint, all_of
+from neurosym.logic.combining import all_of
+from neurosym.logic.constraint import Constraint
 from neurosym.logic.rules import Rules
 from neurosym.logic.variables import check_bits, check_width, inspectable
 

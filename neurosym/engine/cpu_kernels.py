@@ -3,6 +3,8 @@
 A value is a mantissa of at least 1 and a whole exponent, both floats, with exponent `-inf` for zero. So
 no edge needs `exp` or `log`, and nothing underflows. Values live in slots that are reused once their last
 parent has run. All that the downward pass needs is the tape: each edge's share of its node.
+
+numba's cache notices changes to this file alone, so the helpers stay in it. Touch it after editing `lanes`.
 """
 
 import math

@@ -56,10 +56,8 @@ def flows(
 def draw(circuit: DenseCircuit, factors: Factors, draws: int) -> tuple[Tensor, Tensor]:
     template, weights, units = factors.template(), _weights(factors), circuit.units
     rows, copies, device = len(template), max(draws, 1), template.device
-    roots, states = (
-        template.new_empty(copies * rows),
-        template.new_zeros(copies * rows, circuit.num_variables),
-    )
+    roots = template.new_empty(copies * rows)
+    states = template.new_zeros(copies * rows, circuit.num_variables)
     for place, piece in pieces(factors.repeat(copies), _rows_at_once(circuit, template)):
         roots[place], traces = _upward(circuit, piece, weights, may_look_up=False)
         chosen = torch.full(
@@ -165,10 +163,8 @@ def _downward(
 ) -> Tensor:
     """Returns the leaves' flows. Adds the weights' flows, each over its weight, into `totals`."""
     rows, units = len(seed), circuit.units
-    table, leaves = (
-        seed.new_zeros(len(circuit.regions), rows, units),
-        seed.new_zeros(circuit.one * to_leaves, rows),
-    )
+    table = seed.new_zeros(len(circuit.regions), rows, units)
+    leaves = seed.new_zeros(circuit.one * to_leaves, rows)
     table[-1, :, 0] = seed
     for step, trace in zip(reversed(circuit.steps), reversed(traces), strict=True):
         sources, sent = on_device(step, "sources", seed.device), table[step.regions, :, : step.shape[1]]

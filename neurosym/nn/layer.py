@@ -18,6 +18,7 @@ from neurosym.distributions.constrained import input_evidence, with_inputs
 from neurosym.distributions.encodings import Classes, Parameters, encoding_for, log_softmax_in, widen
 from neurosym.errors import FormatError
 from neurosym.logic.constraint import Constraint
+from neurosym.nn.biases import last_bias, log_count
 
 Gate = Callable[[int], nn.Module]
 MAX_DEFAULT_PARAMETERS = 1 << 28
@@ -28,13 +29,6 @@ def hidden_tree(constraint: Constraint, latents: int = 4) -> Circuit:
     if latents < 1:
         raise ValueError(f"latents must be at least 1, got {latents}")
     return latent_tree(Vtree.of(constraint.circuit), latents)
-
-
-def last_bias(gate: nn.Module, width: int) -> Tensor:
-    linear = [module for module in gate.modules() if isinstance(module, nn.Linear)]
-    if not linear or linear[-1].bias is None or linear[-1].out_features != width:
-        raise ValueError("init_bias needs a network that ends in a linear layer with a bias")
-    return linear[-1].bias
 
 
 class SemanticProbabilisticLayer(nn.Module):
@@ -98,10 +92,8 @@ class SemanticProbabilisticLayer(nn.Module):
             copied = replicate(self.circuit, self.replicas) if self.replicas > 1 else self.circuit
             self.circuit, self._groups = with_local_weights(copied)
         # A choice between two takes one logit, and a wider one takes a logit for each edge.
-        self._pairs, self._wide = (
-            dict(self._groups).get(2, 0),
-            tuple(group for group in self._groups if group[0] > 2),
-        )
+        self._pairs = dict(self._groups).get(2, 0)
+        self._wide = tuple(group for group in self._groups if group[0] > 2)
         if self._groups:
             self._width = self._pairs + sum(size * count for size, count in self._wide)
 
@@ -149,16 +141,15 @@ class SemanticProbabilisticLayer(nn.Module):
             even = torch.cat(
                 [like.new_full((size * count,), size).log().neg() for size, count in self._groups]
             )
-            pieces = (engine.Factors(None, even[None], rows) for rows in evidence.split(256))
-            logs = sum(
-                (engine.flows(self.circuit, piece, True)[2].sum(0) for piece in pieces),
-                even.new_tensor(pseudocount),
+            factors = engine.Factors(None, even[None], evidence)
+            logs = (
+                engine.total_flows(self.circuit, factors, like.new_ones(len(evidence)))[2][0] + pseudocount
             ).log()
             pairs = logs[: 2 * self._pairs]
             start = torch.cat([pairs[1::2] - pairs[::2], logs[2 * self._pairs :]])
         else:
             outputs = evidence[:, : self._width]
-            on, off = (outputs.eq(bit).sum(0).add(pseudocount).log() for bit in (1, 0))
+            on, off = (log_count(outputs == bit, pseudocount) for bit in (1, 0))
             start = on - off if self.classes is None else on
         bias[: self.components * self._width] = start.repeat(self.components)
 

@@ -136,10 +136,8 @@ class ApproximateSemanticLoss(nn.Module):
         self, parts: ConstraintParts, reduction: Reduction = "mean", *, from_probabilities: bool = False
     ) -> None:
         super().__init__()
-        self.parts, self.joined = (
-            parts,
-            SemanticLoss(parts.joined, reduction, from_probabilities=from_probabilities),
-        )
+        self.parts = parts
+        self.joined = SemanticLoss(parts.joined, reduction, from_probabilities=from_probabilities)
         self.register_buffer("output_columns", torch.tensor(parts.output_columns), persistent=False)
         self.register_buffer(
             "input_columns", torch.tensor(parts.input_columns, dtype=torch.long), persistent=False

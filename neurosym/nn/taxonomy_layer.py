@@ -15,7 +15,8 @@ from neurosym.distributions.solutions import require_solution
 from neurosym.errors import IntractableError
 from neurosym.logic.hierarchies import Parents, Taxonomy
 from neurosym.logic.variables import inspectable
-from neurosym.nn.layer import Gate, last_bias
+from neurosym.nn.biases import last_bias, log_count
+from neurosym.nn.layer import Gate
 
 MAX_ANCESTORS = 50_000_000
 _THRESHOLDS = (0.15, 0.3, 0.45, 0.6, 0.8, 1.0)
@@ -71,8 +72,8 @@ class TaxonomyLayer(nn.Module):
         """Start at each label's frequency among the rows of `y` that have all its parents."""
         bias = last_bias(self.gate, len(self.taxonomy.outputs))
         y = y.to(widen(bias))
-        on, off = y.sum(0), ((self.over_parents(1 - y) == 0) & (y == 0)).sum(0)
-        bias.copy_((on + pseudocount).log() - (off + pseudocount).log())
+        off = (self.over_parents(1 - y) == 0) & (y == 0)
+        bias.copy_(log_count(y == 1, pseudocount) - log_count(off, pseudocount))
 
     def get_extra_state(self) -> Tensor:
         text = repr((self.taxonomy.outputs, self.taxonomy.parents)).encode("unicode_escape")

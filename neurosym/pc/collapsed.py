@@ -103,10 +103,8 @@ def _draw(
     nodes, masses = Factor((), np.array(builder.one)), Factor((), np.array(1.0))
     for step, variable in enumerate(order):
         family = [*network.parents[variable], variable]
-        table, spare = (
-            Factor.of(family, network.tables[variable]),
-            max_size - builder.size - 2 * (len(order) - step - 1),
-        )
+        table = Factor.of(family, network.tables[variable])
+        spare = max_size - builder.size - 2 * (len(order) - step - 1)
         while True:
             own = table.given(known)
             scope = sorted({*masses.scope, *own.scope})

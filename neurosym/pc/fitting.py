@@ -180,11 +180,9 @@ def fit_em(
         if on_epoch:
             on_epoch(history[-1])
         if history[-1].get("valid", -math.inf) > best:
-            best, best_epoch, best_parameters = (
-                history[-1]["valid"],
-                epoch,
-                [p.clone() for p in model.parameters()],
-            )
+            best = history[-1]["valid"]
+            best_epoch = epoch
+            best_parameters = [p.clone() for p in model.parameters()]
         elif held_out is not None and epoch - best_epoch >= patience:
             break
     for parameter, value in zip(model.parameters(), best_parameters or [], strict=False):

@@ -48,10 +48,8 @@ def read_logistic_circuit(path: PathLike, vtree_path: PathLike) -> Predictor:
     if bias is None or not is_deterministic(flat.circuit, []):
         raise FormatError(f"{path}: the circuit must be deterministic, and be followed by a B line")
     predictor = RegressionCircuit() if is_regression else LogisticCircuit()
-    predictor.circuit_, predictor.terms_ = (
-        flat.circuit.replace(deterministic=True),
-        torch.tensor(np.stack(flat.weights)),
-    )
+    predictor.circuit_ = flat.circuit.replace(deterministic=True)
+    predictor.terms_ = torch.tensor(np.stack(flat.weights))
     predictor.terms_[flat.circuit.starts[-2] :] += torch.tensor(bias)
     predictor.n_features_in_ = flat.circuit.num_variables
     if not is_regression:

@@ -100,10 +100,8 @@ def _best_edits(flat: Flat, counts: Any, values: Any) -> dict[int, Callable[[Edg
         if counts[at] > 0 and sizes[at] > 1
     ]
     evidence = torch.from_numpy(values).float()
-    passing, proposals = (
-        editing.edge_flows(circuit, busiest, evidence=evidence).T.contiguous().numpy() > 0.5,
-        [],
-    )
+    passing = editing.edge_flows(circuit, busiest, evidence=evidence).T.contiguous().numpy() > 0.5
+    proposals = []
     for at, rows in zip(busiest, passing, strict=True):
         if rows.sum() < 20:
             continue

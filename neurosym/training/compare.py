@@ -10,8 +10,8 @@ from matplotlib.figure import Figure
 
 from neurosym.files import replacing, write_file
 from neurosym.tables import write_csv
+from neurosym.training.checkpoint import load_module
 from neurosym.training.config import Config, Method
-from neurosym.training.module import RuleModule
 from neurosym.training.parsing import task_named
 from neurosym.training.results import CHECKPOINT, refuse_used
 from neurosym.training.run import run
@@ -78,7 +78,7 @@ def _predictions(config: Config, checkpoints: dict[Method, Path]) -> Figure:
     test = task.load(config).test
     x, rows = test.x[:_PICTURED_ROWS], {"label": test.y[:_PICTURED_ROWS]}
     for method, path in checkpoints.items():
-        rows[method] = RuleModule.load(path, config.model.class_path).predict(x)[0]
+        rows[method] = load_module(path, config.model.class_path).predict(x)[0]
     figure = Figure((1.8 * len(x), 1.8 * len(rows)), layout="constrained")
     for line, (name, states) in zip(
         figure.subplots(len(rows), len(x), squeeze=False), rows.items(), strict=True

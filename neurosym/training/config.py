@@ -101,6 +101,13 @@ class Config:
         if self.loss.in_parts and (self.method == "spl" or self.loss.entropy):
             raise ValueError("loss.in_parts goes with --method=semantic_loss, and without loss.entropy")
 
+    @classmethod
+    def of(cls, values: Mapping[str, Any], sections: Mapping[str, Any]) -> "Config":
+        """From plain values, given the dataclass of each section."""
+        return cls(
+            **{key: sections[key](**value) if key in sections else value for key, value in values.items()}
+        )
+
     def with_settings(self, settings: Mapping[str, Any]) -> "Config":
         """A copy with these `model`, `loss` and `trainer` settings, by dotted key, and without a search."""
         config = replace(self, search=[])

@@ -1,7 +1,5 @@
 """One LightningModule for all three methods."""
 
-import dataclasses
-import json
 import math
 from typing import Any
 
@@ -10,24 +8,21 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from neurosym.compiler.formula import Formula
 from neurosym.distributions.constrained import ConstrainedBernoulli
-from neurosym.errors import FormatError, IntractableError
-from neurosym.files import PathLike
+from neurosym.errors import IntractableError
 from neurosym.logic.constraint import Constraint
 from neurosym.logic.parts import ConstraintParts
 from neurosym.logic.rules import Rules
-from neurosym.logic.variables import Variables
-from neurosym.nn.layer import SemanticProbabilisticLayer, hidden_tree, last_bias
+from neurosym.nn.biases import last_bias, log_count
+from neurosym.nn.layer import SemanticProbabilisticLayer, hidden_tree
 from neurosym.nn.losses import ApproximateSemanticLoss, SemanticLoss
 from neurosym.nn.taxonomy_layer import TaxonomyDistribution, TaxonomyLayer
-from neurosym.training.config import Config, LossConfig, ModelConfig, TrainerConfig
+from neurosym.training.config import Config
 from neurosym.training.features import Scaler
 from neurosym.training.networks import own_network
 from neurosym.training.parsing import task_named
 from neurosym.training.task import Layout, Split
 
-CHECKPOINT_VERSION = 1
 _ROWS_AT_ONCE = 512
 
 
@@ -47,8 +42,17 @@ class RuleModule(pl.LightningModule):
         self.members = nn.ModuleList(self._member() for _ in range(config.model.ensemble))
         self.semantic: nn.Module | None = None
 
+    @property
+    def constraint(self) -> Constraint:
+        assert isinstance(self.rules, Constraint), "a config that `needs_circuit` comes with one"
+        return self.rules
+
+    @property
+    def written(self) -> Rules:
+        return self.rules.rules if isinstance(self.rules, Constraint) else self.rules
+
     def _member(self) -> nn.Module:
-        model, rules, features = self.config.model, self.rules, math.prod(self.layout.shape)
+        model, features = self.config.model, math.prod(self.layout.shape)
 
         def network(width: int) -> nn.Module:
             if model.class_path:
@@ -56,15 +60,18 @@ class RuleModule(pl.LightningModule):
             return task_named(self.config.task).network(model, self.layout.shape, width)
 
         if self.config.method != "spl":
-            return network(len(rules.outputs))
+            return network(len(self.rules.outputs))
         if model.q == "parents":
             if self.layout.parents is None:
                 raise ValueError("model.q=parents needs rules that are a plain hierarchy")
             return TaxonomyLayer(features, self.layout.parents, gate=network)
-        assert isinstance(rules, Constraint)
-        q = hidden_tree(rules, model.latents) if model.q == "hidden_tree" else model.q or "independent"
+        q = (
+            hidden_tree(self.constraint, model.latents)
+            if model.q == "hidden_tree"
+            else model.q or "independent"
+        )
         return SemanticProbabilisticLayer(
-            features, rules, model.components, q=q, replicas=model.replicas, gate=network
+            features, self.constraint, model.components, q=q, replicas=model.replicas, gate=network
         )
 
     def prepare(self, train: Split) -> None:
@@ -72,40 +79,36 @@ class RuleModule(pl.LightningModule):
         if isinstance(self.scaler, Scaler):
             self.scaler.fit(train.x)
         if self.config.method == "semantic_loss" and self.config.loss.in_parts:
-            rules = self.rules.rules if isinstance(self.rules, Constraint) else self.rules
-            self.semantic = ApproximateSemanticLoss(ConstraintParts(rules))
+            self.semantic = ApproximateSemanticLoss(ConstraintParts(self.written))
         elif self.config.method == "semantic_loss":
-            assert isinstance(self.rules, Constraint)
-            self.semantic = SemanticLoss(self.rules)
-        for member in (
-            self.members if self.config.model.init_bias and not self.config.model.class_path else ()
-        ):
+            self.semantic = SemanticLoss(self.constraint)
+        if not self.config.model.init_bias or self.config.model.class_path:
+            return
+        for member in self.members:
             if isinstance(member, SemanticProbabilisticLayer):
                 member.init_bias(train.y, self.layout.inputs_in(train.x))
             elif isinstance(member, TaxonomyLayer):
                 member.init_bias(train.y)
             else:
-                on, off = (train.y.eq(bit).sum(0).add(0.5).log() for bit in (1, 0))
-                last_bias(member, len(on)).data.copy_(on - off)
+                last_bias(member, train.y.shape[1]).data.copy_(
+                    log_count(train.y == 1) - log_count(train.y == 0)
+                )
 
     def forward(self, x: Tensor) -> list[Any]:
         """Each member's logits or, for the SPL, distribution."""
         features, given = self.scaler(x), self.layout.inputs_in(x)
         if not isinstance(self.members[0], SemanticProbabilisticLayer):
             return [member(features) for member in self.members]
-        return [self._restricted(member(features, given), x) for member in self.members]
-
-    def _restricted(self, dist: Any, x: Tensor) -> Any:
-        return (
-            dist.condition(torch.where(x[:, self.layout.allowed] == 0, 0, math.nan))
-            if self.layout.allowed
-            else dist
-        )
+        dists = [member(features, given) for member in self.members]
+        if not self.layout.allowed:
+            return dists
+        evidence = torch.where(x[:, self.layout.allowed] == 0, 0, math.nan)
+        return [dist.condition(evidence) for dist in dists]
 
     def without_forbidden(self, logits: Tensor, x: Tensor) -> Tensor:
-        return (
-            logits.masked_fill(x[:, self.layout.allowed] == 0, -math.inf) if self.layout.allowed else logits
-        )
+        if not self.layout.allowed:
+            return logits
+        return logits.masked_fill(x[:, self.layout.allowed] == 0, -math.inf)
 
     def training_step(self, batch: Split, index: int) -> Tensor:
         return torch.stack([self._loss(output, batch) for output in self(batch.x)]).mean()
@@ -116,16 +119,14 @@ class RuleModule(pl.LightningModule):
             loss = -output.log_prob(batch.y).mean()
             return loss + weights.entropy * output.entropy().mean() if weights.entropy else loss
         self.rules.check_outputs(output, "the network's output")
-        known = (~batch.y.isnan()).float()
-        loss = binary_cross_entropy_with_logits(output, batch.y.nan_to_num(), known, reduction="sum") / len(
-            output
-        )
+        labels, known = batch.y.nan_to_num(), (~batch.y.isnan()).float()
+        loss = binary_cross_entropy_with_logits(output, labels, known, reduction="sum") / len(output)
         output = self.without_forbidden(output, batch.x)
         if self.semantic is not None:
             loss = loss + weights.semantic * self.semantic(output, given)
         if weights.entropy:
-            assert isinstance(self.rules, Constraint)
-            loss = loss + weights.entropy * ConstrainedBernoulli(self.rules, output, given).entropy().mean()
+            dist = ConstrainedBernoulli(self.constraint, output, given)
+            loss = loss + weights.entropy * dist.entropy().mean()
         return loss
 
     def configure_optimizers(self) -> Any:
@@ -150,12 +151,10 @@ class RuleModule(pl.LightningModule):
     def _predict(self, x: Tensor) -> tuple[Tensor, Tensor]:
         outputs = self(x)
         if self.config.method != "spl":
-            probabilities = torch.stack(outputs).float().sigmoid().mean(0)
+            logits = torch.stack(outputs).float()
+            probabilities = logits.sigmoid().mean(0)
             if self.config.loss.in_parts:
-                rules = self.rules.rules if isinstance(self.rules, Constraint) else self.rules
-                return rules.decode(
-                    torch.stack(outputs).float().mean(0), self.layout.inputs_in(x)
-                ), probabilities
+                return self.written.decode(logits.mean(0), self.layout.inputs_in(x)), probabilities
             return (probabilities > 0.5).float(), probabilities
         probabilities = torch.stack([dist.mean for dist in outputs]).mean(0)
         candidates = torch.cat([self._candidates(dist) for dist in outputs])
@@ -182,50 +181,3 @@ class RuleModule(pl.LightningModule):
     def consistent(self, x: Tensor, states: Tensor) -> Tensor:
         valid = self.rules.satisfied(states, self.layout.inputs_in(x))
         return valid & (states <= x[:, self.layout.allowed]).all(1) if self.layout.allowed else valid
-
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        about = {
-            "version": CHECKPOINT_VERSION,
-            "config": dataclasses.asdict(self.config),
-            "layout": dataclasses.asdict(self.layout),
-        }
-        if isinstance(self.rules, Constraint):
-            checkpoint["constraint"] = torch.frombuffer(bytearray(self.rules.to_bytes()), dtype=torch.uint8)
-        else:
-            about["rules"] = [self.rules.formula.to_json(), self.rules.outputs, self.rules.inputs]
-        checkpoint["neurosym"] = json.dumps(about)
-
-    @classmethod
-    def load(cls, path: PathLike, class_path: str | None = None) -> "RuleModule":
-        """A run's checkpoint. A file never names code to run: `class_path` must repeat a network's own."""
-        try:
-            checkpoint = torch.load(path, "cpu", weights_only=True)
-            about = json.loads(checkpoint["neurosym"])
-        except FileNotFoundError:
-            raise
-        except Exception as error:  # The unpickler fails in many ways.
-            raise FormatError(
-                f"{path}: not a checkpoint of `neurosym run` ({type(error).__name__})"
-            ) from None
-        if about["version"] > CHECKPOINT_VERSION:
-            raise FormatError(f"{path}: checkpoint version {about['version']} needs a newer neurosym")
-        sections = {"model": ModelConfig, "loss": LossConfig, "trainer": TrainerConfig}
-        config = Config(
-            **{
-                key: sections[key](**value) if key in sections else value
-                for key, value in about["config"].items()
-            }
-        )
-        if config.model.class_path not in (None, class_path):
-            raise ValueError(
-                f"{path} holds the network {config.model.class_path}. To let it be imported, "
-                "pass that as class_path (--class_path on the command line)"
-            )
-        if "rules" in about:
-            formula, *names = about["rules"]
-            rules: Constraint | Rules = Rules(Formula.from_json(formula), Variables(*names))
-        else:
-            rules = Constraint.from_bytes(checkpoint["constraint"].numpy().tobytes(), path)
-        module = cls(config, Layout(**about["layout"]), rules)
-        module.load_state_dict(checkpoint["state_dict"])
-        return module.eval()

@@ -43,11 +43,9 @@ class Monitor(pl.Callback):
         self._progress.advance(self._bar)
 
     def on_train_epoch_end(self, trainer: pl.Trainer, module: Any) -> None:
-        epoch, epochs, loss = (
-            trainer.current_epoch + 1,
-            module.config.trainer.epochs,
-            torch.stack(self._losses).mean().item(),
-        )
+        epoch = trainer.current_epoch + 1
+        epochs = module.config.trainer.epochs
+        loss = torch.stack(self._losses).mean().item()
         self._seconds.append(time.monotonic() - self._started)
         if not math.isfinite(loss):
             raise ValueError(f"the training loss is {loss} in epoch {epoch}; try a lower --trainer.lr")

@@ -57,13 +57,7 @@ def resolve(target: str, overrides: Sequence[str] = ()) -> Config:
         chosen = parser.parse_args(list(overrides), values).as_dict()
     except jsonargparse.ArgumentError as error:
         raise ValueError(f"{error}. `neurosym run {name} --help` lists the settings") from None
-    config = Config(
-        name,
-        **{
-            key: task.sections[key](**value) if key in task.sections else value
-            for key, value in chosen.items()
-        },
-    )
+    config = Config.of({"task": name, **chosen}, task.sections)
     if config.search and config.search == task.defaults.get("search"):
         # What the user sets is not searched.
         given = {word.removeprefix("--").partition("=")[0] for word in overrides}

@@ -14,8 +14,8 @@ from neurosym.files import PathLike, suffix_of
 from neurosym.logic.constraint import Constraint
 from neurosym.tables import Table
 from neurosym.training.arff import read_arff
+from neurosym.training.checkpoint import load_module
 from neurosym.training.features import encode
-from neurosym.training.module import RuleModule
 from neurosym.training.results import CHECKPOINT
 from neurosym.training.task import Layout
 
@@ -26,16 +26,14 @@ def predict(checkpoint: PathLike, rows: Any, *, class_path: str | None = None) -
     `checkpoint` is a file or a run's folder. `rows` is a table (a path or a DataFrame) or an array.
     Without an SPL, the labels are the likeliest valid ones under the network's own probabilities.
     """
-    module = RuleModule.load(
+    module = load_module(
         Path(checkpoint, CHECKPOINT) if Path(checkpoint).is_dir() else checkpoint, class_path
     )
     x, rules = _features(rows, module.layout, module.rules.inputs), module.rules
     states, probabilities = module.predict(x)
     if (invalid := ~module.consistent(x, states)).any():
-        logits, given = (
-            module.without_forbidden(probabilities.double().logit(), x)[invalid],
-            module.layout.inputs_in(x[invalid]),
-        )
+        logits = module.without_forbidden(probabilities.double().logit(), x)[invalid]
+        given = module.layout.inputs_in(x[invalid])
         best = (
             ConstrainedBernoulli(rules, logits, given).decode()
             if isinstance(rules, Constraint)

@@ -14,6 +14,7 @@ from pytorch_lightning.utilities.exceptions import MisconfigurationException
 from torch.utils.data import DataLoader
 
 from neurosym.logic.constraint import Constraint
+from neurosym.training.checkpoint import Describe
 from neurosym.training.config import Config
 from neurosym.training.module import RuleModule, needs_circuit
 from neurosym.training.monitor import Monitor
@@ -82,7 +83,7 @@ def fit(config: Config, problem: Problem, curve_points: int = 10) -> tuple[RuleM
             devices=settings.devices,
             precision=settings.precision,
             max_epochs=settings.epochs,
-            callbacks=[monitor],
+            callbacks=[monitor, Describe()],
             logger=False,
             enable_checkpointing=False,
             enable_progress_bar=False,

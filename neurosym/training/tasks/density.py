@@ -100,13 +100,11 @@ class Density(Task):
 
 
 def _learn(config: Any, splits: dict[str, Any], on_epoch: Any) -> pc.ProbabilisticCircuit:
-    train, valid, learner, em, seed = (
-        splits["train"],
-        splits["valid"],
-        config.model,
-        config.trainer,
-        config.seed,
-    )
+    train = splits["train"]
+    valid = splits["valid"]
+    learner = config.model
+    em = config.trainer
+    seed = config.seed
     states = (
         np.maximum(np.nan_to_num(np.concatenate(list(splits.values()))).max(0) + 1, 2).astype(int).tolist()
     )

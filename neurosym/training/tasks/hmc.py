@@ -59,10 +59,8 @@ class Hmc(Task):
     def load(self, config: Config) -> Problem:
         files = {split: read_arff(path) for split, path in _paths(config.data).items()}
         first, exclusive = files["train"], config.data.exclusive
-        taxonomy, schema = (
-            Taxonomy(first.parents, exclusive),
-            infer_schema(first.features, first.features.frame.columns),
-        )
+        taxonomy = Taxonomy(first.parents, exclusive)
+        schema = infer_schema(first.features, first.features.frame.columns)
         splits = {
             name: Split(encode(file.features, schema), torch.from_numpy(file.label_matrix(taxonomy)))
             for name, file in files.items()

@@ -42,10 +42,8 @@ class Sushi(Task):
     }
 
     def load(self, config: Config) -> Problem:
-        rankings, targets = (
-            read_rankings(config.data.file or fetch("preflib", "sushi.soc")),
-            config.data.targets,
-        )
+        rankings = read_rankings(config.data.file or fetch("preflib", "sushi.soc"))
+        targets = config.data.targets
         items = set(range(1, rankings.shape[1] + 1))
         if not set(targets) < items:
             raise ValueError(f"data.targets must be some, not all, of the items 1 to {len(items)}")

@@ -1,0 +1,64 @@
+"""A run's checkpoint, which holds all that prediction needs and loads without running code."""
+
+import dataclasses
+import json
+from typing import Any
+
+import pytorch_lightning as pl
+import torch
+
+from neurosym.compiler.formula import Formula
+from neurosym.errors import FormatError
+from neurosym.files import PathLike
+from neurosym.logic.constraint import Constraint
+from neurosym.logic.rules import Rules
+from neurosym.logic.variables import Variables
+from neurosym.training.config import Config
+from neurosym.training.module import RuleModule
+from neurosym.training.task import Layout, Task
+
+VERSION = 1
+
+
+class Describe(pl.Callback):
+    """Adds the config, the layout and the rules to Lightning's checkpoint."""
+
+    def on_save_checkpoint(self, trainer: pl.Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
+        config, layout, rules = (
+            dataclasses.asdict(module.config),
+            dataclasses.asdict(module.layout),
+            module.rules,
+        )
+        about = {"version": VERSION, "config": config, "layout": layout}
+        if isinstance(rules, Constraint):
+            checkpoint["constraint"] = torch.frombuffer(bytearray(rules.to_bytes()), dtype=torch.uint8)
+        else:
+            about["rules"] = [rules.formula.to_json(), rules.outputs, rules.inputs]
+        checkpoint["neurosym"] = json.dumps(about)
+
+
+def load_module(path: PathLike, class_path: str | None = None) -> RuleModule:
+    """A file never names code to run: `class_path` must repeat that of a user's own network."""
+    try:
+        checkpoint = torch.load(path, "cpu", weights_only=True)
+        about = json.loads(checkpoint["neurosym"])
+    except FileNotFoundError:
+        raise
+    except Exception as error:  # The unpickler fails in many ways.
+        raise FormatError(f"{path}: not a checkpoint of a run ({type(error).__name__})") from None
+    if about["version"] > VERSION:
+        raise FormatError(f"{path}: checkpoint version {about['version']} needs a newer neurosym")
+    config = Config.of(about["config"], Task.sections)
+    if config.model.class_path not in (None, class_path):
+        raise ValueError(
+            f"{path} holds the network {config.model.class_path}. To let it be imported, "
+            "pass that as class_path (--class_path on the command line)"
+        )
+    if "rules" in about:
+        formula, *names = about["rules"]
+        rules: Constraint | Rules = Rules(Formula.from_json(formula), Variables(*names))
+    else:
+        rules = Constraint.from_bytes(checkpoint["constraint"].numpy().tobytes(), path)
+    module = RuleModule(config, Layout(**about["layout"]), rules)
+    module.load_state_dict(checkpoint["state_dict"])
+    return module.eval()
