@@ -25,7 +25,9 @@ SUM, MAX, DRAW, AVERAGE, DOWN, DOWN_WITH_SOURCES = (tl.constexpr(step) for step 
 
 
 @triton.jit
-def _term(table: Any, edges: Any, edge: Any, row: Any, rows: Any, mask: Any) -> Any:
+def _term(
+    table: tl.tensor, edges: tl.tensor, edge: tl.tensor, row: tl.tensor, rows: tl.tensor, mask: tl.tensor
+) -> tl.tensor:
     """The sum of the table's entries for the three factors of each edge."""
     total = tl.load(table + tl.load(edges + 3 * edge, mask, 0) * rows + row, mask, 0.0)
     for side in tl.static_range(1, 3):
@@ -35,9 +37,17 @@ def _term(table: Any, edges: Any, edge: Any, row: Any, rows: Any, mask: Any) -> 
 
 @triton.jit
 def _reduce(
-    table: Any, shares: Any, noise: Any, edges: Any, place: Any, first: Any, arity: Any, row: Any, rows: Any,
+    table: tl.tensor,
+    shares: tl.tensor,
+    noise: tl.tensor,
+    edges: tl.tensor,
+    place: tl.tensor,
+    first: tl.tensor,
+    arity: tl.tensor,
+    row: tl.tensor,
+    rows: tl.tensor,
     STEP: tl.constexpr,
-) -> None:  # fmt: skip
+) -> None:
     """The upward step of a block of nodes. `arity` is 0 outside the level or the batch."""
     widest = tl.max(arity)
     zero = tl.zeros(arity.shape, table.dtype.element_ty)
@@ -78,9 +88,18 @@ def _reduce(
 
 @triton.jit
 def _follow(
-    table: Any, shares: Any, sources: Any, edges: Any, place: Any, first: Any, arity: Any, row: Any,
-    rows: Any, one: Any, STEP: tl.constexpr,
-) -> None:  # fmt: skip
+    table: tl.tensor,
+    shares: tl.tensor,
+    sources: tl.tensor,
+    edges: tl.tensor,
+    place: tl.tensor,
+    first: tl.tensor,
+    arity: tl.tensor,
+    row: tl.tensor,
+    rows: tl.tensor,
+    one: tl.tensor,
+    STEP: tl.constexpr,
+) -> None:
     """The steps that read the shares: an average on the way up, or flow on the way down."""
     widest = tl.max(arity)
     value = tl.zeros(arity.shape, table.dtype.element_ty)
@@ -107,10 +126,20 @@ def _follow(
 
 @triton.jit(do_not_specialize=["first_inner", "rows", "first_level", "num_levels"])
 def sweep(
-    table: Any, shares: Any, extra: Any, edges: Any, starts: Any, levels: Any,
-    first_inner: Any, rows: Any, first_level: Any, num_levels: Any,
-    STEP: tl.constexpr, NODES: tl.constexpr, ROWS: tl.constexpr,
-) -> None:  # fmt: skip
+    table: tl.tensor,
+    shares: tl.tensor,
+    extra: tl.tensor,
+    edges: tl.tensor,
+    starts: tl.tensor,
+    levels: tl.tensor,
+    first_inner: tl.tensor,
+    rows: tl.tensor,
+    first_level: tl.tensor,
+    num_levels: tl.tensor,
+    STEP: tl.constexpr,
+    NODES: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
     """Run one step over some levels. Several levels need a grid of one program for each block of rows."""
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[None, :] + tl.zeros((NODES, ROWS), tl.int32)
     done = 0
