@@ -3,6 +3,7 @@
 python experiments/pc_speed.py [hclt] [networks] [closed_form] [operations]
 """
 
+import random
 import sys
 import time
 from functools import partial
@@ -46,7 +47,7 @@ def cirkit_epochs(train, valid, latents, lr):
         yield spent, score
 
 
-def hclt(name="baudio", epochs=6):
+def hclt(name="baudio", epochs=3):
     """cirkit trains for `epochs` at each learning rate. Its best score is the one to reach."""
     train, valid = density(name, "train"), density(name, "valid")
     header("latents", "rows/s", "cirkit rows/s", "ratio", "target LL", "seconds", "cirkit seconds", "ratio")
@@ -79,7 +80,7 @@ def hclt(name="baudio", epochs=6):
 
 
 def networks(rows=1000):
-    """All marginals given a fifth of the variables. pgmpy's time is scaled up from three rows."""
+    """All marginals given a fifth of the variables. pgmpy's time is scaled up from 30 queries."""
     from pgmpy.inference import VariableElimination
     from pgmpy.readwrite import BIFReader
 
@@ -92,18 +93,14 @@ def networks(rows=1000):
             {names[v]: states[v][row[v]] for v in torch.randperm(len(names))[: len(names) // 5].tolist()}
             for row in model().sample((rows,)).long().tolist()
         ]
+        queries = [(query, row) for row in range(rows) for query in names if query not in evidence[row]]
         marginals, start = model.marginals(evidence), time.perf_counter()
         answers = [
-            (
-                query,
-                row,
-                peer.query([query], evidence[row], elimination_order="greedy", show_progress=False).values,
-            )
-            for row in range(3)
-            for query in names
-            if query not in evidence[row]
+            (query, row, peer.query([query], evidence[row], show_progress=False).values)
+            for query, row in random.Random(0).sample(queries, 30)
         ]
-        theirs, ours = (time.perf_counter() - start) * rows / 3, seconds(partial(model.marginals, evidence))
+        theirs = (time.perf_counter() - start) * len(queries) / 30
+        ours = seconds(partial(model.marginals, evidence))
         difference = max(
             float(np.abs(marginals[query][row].detach().numpy() - values).max())
             for query, row, values in answers
@@ -127,7 +124,7 @@ def closed_form():
 
 
 def operations():
-    """Two random models on the circuit of a counting constraint. The first call of each is timed."""
+    """Two random models on the circuit of a counting constraint. Each call gets new ones."""
 
     def once(call):
         start = time.perf_counter()
@@ -138,12 +135,11 @@ def operations():
         constraints = [ns.exactly(k, n), ns.at_most(k, n)]
         return [pc.ProbabilisticCircuit.from_edges(c.circuit, torch.randn(c.size)) for c in constraints]
 
-    pc.kl_divergence(*pair(2, 5))  # loads the kernels
+    pc.kl_divergence(*pair(6, 2000))  # loads the kernels
     header("edges", "product s", "kl_divergence s", "cauchy_schwarz_divergence s")
-    for k, n in ((4, 170), (8, 1000), (12, 6500), (16, 50_000)):
-        p, q = pair(k, n)
+    for n in (100, 1000, 10_000, 100_000):
         calls = (lambda p, q: pc.function(p) * q, pc.kl_divergence, pc.cauchy_schwarz_divergence)
-        line(p.circuit.size, *(once(partial(call, p, q)) for call in calls))
+        line(pair(5, n)[0].circuit.size, *(once(partial(call, *pair(5, n))) for call in calls))
 
 
 if __name__ == "__main__":
