@@ -2,8 +2,9 @@ task: hmc
 data:
   name: cellcycle_GO
 model:
-  dropout: 0.6
-  noise: 0.5
-  ensemble: 3
+  hidden: [512, 512, 256]
+  dropout: 0.5
+  noise: 0.6
+  ensemble: 2
 trainer:
-  epochs: 60
+  epochs: 100
