@@ -1,6 +1,6 @@
 """Compiling DIMACS files beside `SddManager.from_cnf_file`, and the builders. Nothing is cached.
 
-python experiments/compile_speed.py [--timeout 60] [published] [fresh] [builders]
+python experiments/compile_speed.py [--timeout 120] [published] [fresh] [builders]
 
 Our time has all of `Constraint.from_dimacs`, its child process included; PySDD's is the one call. Both sizes
 are edges of the smooth circuit. Where PySDD runs out of time, the limit stands in for its time.
@@ -106,7 +106,7 @@ def builders(folder, timeout):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["published", "fresh", "builders"])
-    parser.add_argument("--timeout", type=int, default=60)
+    parser.add_argument("--timeout", type=int, default=120)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         os.environ["NEUROSYM_CACHE"] = name

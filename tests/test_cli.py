@@ -51,7 +51,7 @@ def test_check(cli, write):
         ("run gird", {}, "unknown task 'gird'"),
         ("run grid --trainer.epoch=3", {}, "trainer.epoch"),
         ("run grid --trainer.epochs=0", {}, "must be positive"),
-        ("run grid --data.examples=9 --trainer.accelerator=tpu", {}, "trainer: "),
+        ("run grid --data.examples=9 --trainer.accelerator=cuda --trainer.devices=99", {}, "trainer: "),
         ("run a.yaml", {"a.yaml": "task: grid\nmodel: {width: 3}"}, "width"),
         ("run hmc --data.train=a.arff", {"a.arff": "@relation r\nhello"}, "a.arff, line 2"),
         ("run grid --data.rows=2 --data.cols=2 --data.file=a", {"a": "1,0-3,0"}, "rows break the rules"),

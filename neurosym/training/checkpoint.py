@@ -4,12 +4,11 @@ import dataclasses
 import json
 from typing import Any
 
-import pytorch_lightning as pl
 import torch
 
 from neurosym.compiler.formula import Formula
 from neurosym.errors import FormatError
-from neurosym.files import PathLike
+from neurosym.files import PathLike, replacing
 from neurosym.logic.constraint import Constraint
 from neurosym.logic.rules import Rules
 from neurosym.logic.variables import Variables
@@ -20,21 +19,16 @@ from neurosym.training.task import Layout, Task
 VERSION = 1
 
 
-class Describe(pl.Callback):
-    """Adds the config, the layout and the rules to Lightning's checkpoint."""
-
-    def on_save_checkpoint(self, trainer: pl.Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
-        config, layout, rules = (
-            dataclasses.asdict(module.config),
-            dataclasses.asdict(module.layout),
-            module.rules,
-        )
-        about = {"version": VERSION, "config": config, "layout": layout}
-        if isinstance(rules, Constraint):
-            checkpoint["constraint"] = torch.frombuffer(bytearray(rules.to_bytes()), dtype=torch.uint8)
-        else:
-            about["rules"] = [rules.formula.to_json(), rules.outputs, rules.inputs]
-        checkpoint["neurosym"] = json.dumps(about)
+def save_module(module: RuleModule, path: PathLike) -> None:
+    rules, checkpoint = module.rules, dict[str, Any](state_dict=module.state_dict())
+    config, layout = dataclasses.asdict(module.config), dataclasses.asdict(module.layout)
+    about = {"version": VERSION, "config": config, "layout": layout}
+    if isinstance(rules, Constraint):
+        checkpoint["constraint"] = torch.frombuffer(bytearray(rules.to_bytes()), dtype=torch.uint8)
+    else:
+        about["rules"] = [rules.formula.to_json(), rules.outputs, rules.inputs]
+    with replacing(path) as scratch:
+        torch.save(checkpoint | {"neurosym": json.dumps(about)}, scratch)
 
 
 def load_module(path: PathLike, class_path: str | None = None) -> RuleModule:

@@ -67,7 +67,7 @@ class TrainerConfig:
         weight_decay: AdamW's decay.
         refit: Train on the validation rows too, once the settings are chosen.
         test: Score the test rows. Turn it off while choosing settings.
-        accelerator: Lightning's accelerator; `auto` takes a GPU if there is one.
+        accelerator: `auto` takes a GPU if there is one.
         devices: Processes for data-parallel training.
         precision: Lightning's precision.
     """
@@ -78,7 +78,7 @@ class TrainerConfig:
     weight_decay: float = 0.01
     refit: bool = False
     test: bool = True
-    accelerator: str = "auto"
+    accelerator: Literal["auto", "cpu", "cuda"] = "auto"
     devices: int = 1
     precision: Literal["32-true", "bf16-mixed", "16-mixed"] = "32-true"
 

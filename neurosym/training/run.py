@@ -14,7 +14,7 @@ from pytorch_lightning.utilities.exceptions import MisconfigurationException
 from torch.utils.data import DataLoader
 
 from neurosym.logic.constraint import Constraint
-from neurosym.training.checkpoint import Describe
+from neurosym.training.checkpoint import save_module
 from neurosym.training.config import Config
 from neurosym.training.module import RuleModule, needs_circuit
 from neurosym.training.monitor import Monitor
@@ -43,11 +43,11 @@ def run(config: Config, out: Path) -> dict[str, Any]:
             max(trials, key=lambda t: t["valid"][task.objective])["settings"] if trials else {}
         )
         module, trainer, monitor = fit(config, problem)
-        trainer.save_checkpoint(out / CHECKPOINT, weights_only=True)
         metrics: dict[str, Any] = (
             {"valid": monitor.history[-1]["valid"]} if "valid" in monitor.history[-1] else {}
         )
         if trainer.is_global_zero:
+            save_module(module, out / CHECKPOINT)
             if config.trainer.test and len(problem.test.x):
                 metrics["test"] = evaluate(module.to(trainer.strategy.root_device), problem.test)
             metrics |= {"seconds": time.monotonic() - start, "epoch_seconds": monitor.epoch_seconds}
@@ -83,7 +83,7 @@ def fit(config: Config, problem: Problem, curve_points: int = 10) -> tuple[RuleM
             devices=settings.devices,
             precision=settings.precision,
             max_epochs=settings.epochs,
-            callbacks=[monitor, Describe()],
+            callbacks=[monitor],
             logger=False,
             enable_checkpointing=False,
             enable_progress_bar=False,
