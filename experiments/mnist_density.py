@@ -1,6 +1,6 @@
 """A hidden Chow-Liu tree on MNIST: bits per dimension, samples and inpainted digits.
 
-python experiments/mnist_density.py [--latents 32] [--epochs 10] [--sparse] [--picture docs/mnist.png]
+python experiments/mnist_density.py [--latents 32] [--epochs 8] [--sparse] [--picture docs/mnist.png]
 """
 
 import argparse
@@ -15,7 +15,7 @@ from neurosym import pc
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--latents", type=int, default=32)
-parser.add_argument("--epochs", type=int, default=10)
+parser.add_argument("--epochs", type=int, default=8)
 parser.add_argument("--seed", type=int, default=0)
 parser.add_argument("--sparse", action="store_true", help="then prune, grow and fit again")
 parser.add_argument("--picture")

@@ -18,13 +18,16 @@ FUN = [f"{name}_FUN" for name in ("cellcycle", "derisi", "eisen", "gasch1", "seq
 HMC = [*FUN, "Diatoms", "Enron", "ImCLEF07A", "cellcycle_GO", "eisen_GO", "spo_GO"]
 DENSITY = ["nltcs", "msnbc", "kdd", "plants", "baudio", "jester", "bnetflix", "accidents", "dna", "book"]
 LEARNERS = ["chow_liu", "cutset_network", "learn_spn", "learn_psdd", "rat_spn", "hclt"]
+WIDE = " --model.noise=0.9 --model.dropout=0.3 --trainer.epochs=80"  # for a set of many features
 GROUPS = {
     "grid": [f"configs/grid/{name}.yaml --method={m}" for name in ("paper", "evidence") for m in METHODS],
     "sushi": [f"sushi --method={method}" for method in METHODS],
     "terrain": [f"terrain --method={method}" for method in reversed(METHODS)],
     "hmc": [f"configs/hmc/{name}.yaml" for name in HMC],
     "hmc_defaults": [f"hmc --data.name={name}" for name in HMC],
-    "hmc_exact": [f"configs/hmc/exact_match.yaml --data.name={name}" for name in FUN],
+    "hmc_exact": [
+        f"configs/hmc/exact_match.yaml --data.name={name}{WIDE * (name == 'seq_FUN')}" for name in FUN
+    ],
     "semi_supervised": [
         f"semi_supervised --data.name={name} --data.labels={labels} --method={method}"
         for labels in (100, 500, 1000, "null")
