@@ -88,7 +88,7 @@ class Function:
 
     def __mul__(self, other: Any) -> "Function":
         if isinstance(other, int | float):
-            summands = self.summands and (self.summands[0], self.summands[1] * other)
+            summands = self.summands and (self.summands[0], _scaled(self.summands[1], other))
             return Function(self.circuit, self.log_weights, self.coefficients * other, summands)
         a, b = self, function(other)
         try:
@@ -113,9 +113,7 @@ class Function:
         if exponent >= 1 and exponent == int(exponent) and not simple:
             return functools.reduce(Function.__mul__, [self] * int(exponent))
         logs = self._positive("a power that is not a positive whole number")
-        return Function(
-            self.circuit, (exponent * logs).where(logs > -math.inf, logs)[None], self.coefficients**exponent
-        )
+        return Function(self.circuit, _scaled(logs, exponent)[None], self.coefficients**exponent)
 
     def log(self) -> "Function":
         """The logarithm on the support of a deterministic circuit, and zero elsewhere."""
@@ -144,6 +142,11 @@ class Function:
         if len(self.coefficients) == 1 and self.coefficients[0] > 0:
             return self.log_weights[0]
         raise IntractableError(f"{what} needs a circuit with positive weights; `mixture` adds models")
+
+
+def _scaled(logs: Tensor, factor: float) -> Tensor:
+    """An edge that carries nothing stays so, whatever the factor's sign."""
+    return (factor * logs).where(logs > -math.inf, logs)
 
 
 def function(source: Any) -> Function:
