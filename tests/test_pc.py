@@ -271,3 +271,8 @@ def test_density_of_a_users_file(write, tmp_path):
         == 0
     )
     assert pc.load(tmp_path / "out/model.circuit")([2, math.nan]).mean[1] < 0.1
+
+
+def test_nested_splits_do_not_compound(data):
+    train = read_states(data / "density/dna.train.data.gz")
+    assert pc.learn_psdd(train, valid=train, rounds=4).circuit.size < 100_000

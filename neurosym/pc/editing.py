@@ -1,5 +1,6 @@
 """Splits and clones: edits that add parameters to a deterministic circuit and keep what it computes."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -74,17 +75,27 @@ def clone(edge: Edge, depth: int) -> list[Edge]:
     return [Edge(edge.weight, copy(edge.left, depth, made), copy(edge.right, depth, made))]
 
 
-def rewrite(nodes: list[Node], edits: dict[int, Callable[[Edge], list[Edge]]]) -> None:
-    """Replace edges, numbered as in the flattened circuit, in place. Children go first."""
-    number = 0
+def rewrite(
+    nodes: list[Node], edits: dict[int, Callable[[Edge], list[Edge]]], budget: float = math.inf
+) -> None:
+    """Replace edges, numbered as in the flattened circuit, in place, until `budget` new edges are made.
+
+    Children go first. A split copies the splits below it, so without a budget they can compound.
+    """
+    number, seen = 0, set(nodes)
     for node in nodes:
-        own, number = range(number, number + len(node.edges)), number + len(node.edges)
-        if not edits.keys().isdisjoint(own):
-            node.edges = [
-                new
-                for at, edge in zip(own, node.edges, strict=True)
-                for new in (edits[at](edge) if at in edits else [edge])
-            ]
+        old, node.edges = node.edges, []
+        for at, edge in enumerate(old, number):
+            new = edits[at](edge) if at in edits and budget > 0 else [edge]
+            node.edges += new
+            pending = new.copy() if at in edits else []
+            while pending:
+                for child in pending.pop()[1:]:
+                    if child and child not in seen:
+                        seen.add(child)
+                        pending += child.edges
+                        budget -= len(child.edges)
+        number += len(old)
 
 
 def variables_in(scope: int) -> list[int]:

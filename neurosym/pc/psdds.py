@@ -82,7 +82,7 @@ def _grow(start: Circuit, values: Any, valid: Any, rounds: int, max_size: int, p
         counts = per_edge(model.circuit, torch.cat([part.concentration.flatten() for part in posterior]))
         if not (edits := _best_edits(flat, counts.numpy(), values[:_MEASURED_ROWS])):
             break
-        editing.rewrite(flat.nodes, edits)
+        editing.rewrite(flat.nodes, edits, budget=flat.circuit.size + 1000)
     return best
 
 
