@@ -28,6 +28,7 @@ GROUPS = {
     "hmc_exact": [
         f"configs/hmc/exact_match.yaml --data.name={name}{WIDE * (name == 'seq_FUN')}" for name in FUN
     ],
+    "msnbc": ["configs/density/msnbc.yaml"],
     "semi_supervised": [
         f"semi_supervised --data.name={name} --data.labels={labels} --method={method}"
         for labels in (100, 500, 1000, "null")
