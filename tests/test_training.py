@@ -17,6 +17,7 @@ from sklearn.metrics import average_precision_score
 import neurosym as ns
 from neurosym.cli import main
 from neurosym.commands.runs import METHODS
+from neurosym.distributions.solutions import NO_STATE
 from neurosym.training import datasets
 from neurosym.training.checkpoint import load_module
 from neurosym.training.parsing import resolve
@@ -61,6 +62,22 @@ def test_every_spl_output_is_consistent(run, settings):
         run("grid", "--data.examples=100", "--data.rows=3", *QUICK, *settings.split())["test"]["consistent"]
         == 1
     )
+
+
+@pytest.mark.parametrize(
+    ("edges", "error", "cause"), [(0, ns.UnsatisfiableError, "no valid state"), (1, ValueError, "NaN logits")]
+)
+def test_a_row_that_a_gpu_marks_raises_as_on_the_cpu(run, monkeypatch, edges, error, cause):
+    run("grid", "--data.examples=20", "--data.rows=2", "--data.cols=2", *QUICK)
+    module = load_module("out/model.ckpt")
+    x = torch.tensor([[1.0] * 4 + [1, 0, 0, 1], [edges] * 4 + [1, 0, 0, 1]])
+    if torch.cuda.is_available() and not edges:
+        module.cuda()
+    else:
+        states = torch.tensor([[1.0, 0, 0, 1], [NO_STATE] * 4])
+        monkeypatch.setattr(module, "predict_batch", lambda _: (states, states))
+    with pytest.raises(error, match=f"row 1 has {cause}"):
+        module.predict(x)
 
 
 def test_compare(tmp_path):

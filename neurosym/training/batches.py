@@ -36,7 +36,7 @@ class Batches:
         self,
         config: Config,
         rows: Sequence[Any],
-        collate: Callable[[list[Any]], object],
+        collate: Callable[[Any], object],
         drop_last: bool = False,
         words: Callable[[Any], int] | None = None,
         multiples: Collection[int] = (1,),
@@ -59,7 +59,7 @@ class Batches:
             self._part = slice(first, max(end, first + 1))  # A device without rows borrows one, at weight 0.
             yield self._collate(whole[self._part])
 
-    def _whole_batches(self) -> Iterable[list[Any]]:
+    def _whole_batches(self) -> Iterable[list[Any] | Tensor]:
         return self._loader
 
     def place(self, shape: Sequence[int]) -> Place | None:

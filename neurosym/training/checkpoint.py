@@ -37,7 +37,9 @@ class Checkpoint(NamedTuple):
         path: PathLike, module: nn.Module, config: Config, about: dict[str, Any], **more: Tensor
     ) -> None:
         text = json.dumps({"version": VERSION, "config": dataclasses.asdict(config), **about})
-        write_tensors(path, {"state_dict": module.state_dict(), **more, "neurosym": text})
+        state = module.state_dict()
+        state.update({name: values.cpu() for name, values in state.items() if isinstance(values, Tensor)})
+        write_tensors(path, {"state_dict": state, **more, "neurosym": text})
 
     @classmethod
     def read(cls, path: PathLike) -> "Checkpoint":

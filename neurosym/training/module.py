@@ -13,6 +13,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 from neurosym.distributions.circuit_distribution import CircuitDistribution, likeliest
 from neurosym.distributions.constrained import ConstrainedBernoulli
 from neurosym.distributions.encoding import Outputs
+from neurosym.distributions.solutions import NO_STATE, require_solution
 from neurosym.logic.constraint import Constraint
 from neurosym.logic.rules import Rules
 from neurosym.nn.gates import last_bias
@@ -144,13 +145,13 @@ class RuleModule(pl.LightningModule):
         dists = [member(features, given) for member in self.members]
         if not self.layout.allowed:
             return dists
-        evidence = torch.where(x[:, self.layout.allowed] == 0, 0, math.nan)
+        evidence = torch.where(self.layout.forbidden_in(x), 0, math.nan)
         return [dist.condition(evidence) for dist in dists]
 
     def without_forbidden(self, logits: Tensor, x: Features) -> Tensor:
         if not self.layout.allowed:
             return logits
-        return logits.masked_fill(x[:, self.layout.allowed] == 0, -math.inf)
+        return logits.masked_fill(self.layout.forbidden_in(x), -math.inf)
 
     def training_step(self, batch: Split, index: int) -> Tensor:
         """`batch.x` may have unlabelled rows after each labelled one, as from `RowBatches`."""
@@ -206,7 +207,17 @@ class RuleModule(pl.LightningModule):
         pieces = [self.predict_batch(batch.to(self.device)) for batch in batches]
         self.train(was_training)
         states, probabilities = (torch.cat(parts).cpu() for parts in zip(*pieces, strict=True))
+        self._require_states(x, states)
         return states.float(), probabilities
+
+    def _require_states(self, x: Features, states: Tensor) -> None:
+        """A GPU marks the rows for which the CPU raises. If the rules leave them a state, NaN is to blame."""
+        if (is_marked := (states == NO_STATE).any(1)).any():
+            evidence = torch.full(states.shape, math.nan)
+            if self.layout.allowed:
+                evidence[self.layout.forbidden_in(x)] = 0
+            is_possible = self.rules.satisfied(evidence, self.layout.inputs_in(x))
+            require_solution(states, torch.where(is_possible, math.nan, -math.inf).where(is_marked, 0))
 
     def predict_batch(self, x: Features) -> tuple[Tensor, Tensor]:
         if self.config.method != "spl":
@@ -238,7 +249,9 @@ class RuleModule(pl.LightningModule):
 
     def consistent(self, x: Features, states: Tensor) -> Tensor:
         valid = self.rules.satisfied(states, self.layout.inputs_in(x))
-        return valid & (states <= x[:, self.layout.allowed]).all(1) if self.layout.allowed else valid
+        if not self.layout.allowed:
+            return valid
+        return valid & ~(self.layout.forbidden_in(x) & (states != 0)).any(1)
 
 
 def _mean(losses: Iterable[Tensor]) -> Tensor:

@@ -32,14 +32,16 @@ def set_random_states(states: States) -> None:
 
 @contextmanager
 def seeded(seed: int, device: str = "cpu") -> Iterator[None]:
-    """After the block, the generators go on as if it had not run."""
-    before = random_states(device)
+    """The block repeats exactly. After it, the generators go on as if it had not run."""
+    before, was_deterministic = random_states(device), torch.backends.cudnn.deterministic
     try:
         random.seed(seed)
         np.random.seed(seed)
         torch.default_generator.manual_seed(seed)
         if device == "cuda":
             torch.cuda.manual_seed(seed)
+            torch.backends.cudnn.deterministic = True  # Some of its convolutions add in no fixed order.
         yield
     finally:
+        torch.backends.cudnn.deterministic = was_deterministic
         set_random_states(before)

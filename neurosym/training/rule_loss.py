@@ -49,7 +49,7 @@ class RuleLoss(nn.Module):
         given, of_forbidden = self._given(batch), logits.new_zeros(len(logits))
         if self.layout.allowed:
             # The rule holds if these are off, and the constraint holds given that.
-            forbidden = batch.x[:, self.layout.allowed] == 0
+            forbidden = self.layout.forbidden_in(batch.x)
             of_forbidden = softplus(logits).where(forbidden, 0).sum(1)
             logits = logits.masked_fill(forbidden, -math.inf)
         if self.agreement is None or len(logits) == len(batch.y):  # Validation rows have one view.

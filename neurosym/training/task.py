@@ -70,12 +70,22 @@ class Layout:
             self.form = stored_form(self.form)
 
     def inputs_in(self, x: Features) -> Tensor | None:
-        return x[:, self.given] if self.given else None
+        return _columns(x, self.given) if self.given else None
+
+    def forbidden_in(self, x: Features) -> Tensor:
+        """For each output, whether it must be off. Only for a layout with `allowed`."""
+        return _columns(x, self.allowed) == 0
 
     @property
     def sparse_width(self) -> int:
         """How many features end a row that are sparse, and are not scaled."""
         return sum(feature.sparse_width for feature in (self.schema or {}).values())
+
+
+def _columns(x: Features, positions: list[int]) -> Tensor:
+    """A slice if they are neighbours, as a list would be uploaded to a GPU in each step."""
+    first, end = positions[0], positions[-1] + 1
+    return x[:, first:end] if positions == list(range(first, end)) else x[:, positions]
 
 
 @dataclass

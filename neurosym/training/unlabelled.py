@@ -4,11 +4,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from neurosym.training.batches import Batches
 from neurosym.training.config import Config
 from neurosym.training.features import Features, select, stack
+from neurosym.training.ranks import accelerator
 from neurosym.training.task import Problem, Split
+
+_SHARE_FOR_ROWS = 0.25  # of a GPU's free memory, at most
 
 
 def with_few_labels(problem: Problem, config: Config) -> Problem:
@@ -49,9 +53,10 @@ class RowBatches(Batches):
         self, config: Config, train: Split, rows: Sequence[int], unlabelled: Features | None, images: int
     ) -> None:
         """`rows` are those of one epoch, and the network reads each as so many `images`."""
-        self._train, self._views = train, views_of(config)
+        self._labelled, self._views = len(train.x), views_of(config)
         #: The training rows, and then the unlabelled ones.
         self.x = train.x if unlabelled is None else stack([train.x, unlabelled])
+        self._rows = _near_the_network(train._replace(x=self.x), accelerator(config))
         self._ratio = 0 if unlabelled is None else config.loss.unlabelled_ratio
         #: For each place in a group. The first of two views is the clearer one, and so teaches the second.
         self.is_gentle = [False, *[True] * self._ratio * (self._views - 1), *[False] * self._ratio]
@@ -62,18 +67,26 @@ class RowBatches(Batches):
             config, rows, self._split, drop_last=lone and images == 1, multiples=(1, group, group * images)
         )
 
-    def _whole_batches(self) -> Iterator[list[list[int]]]:
+    def _whole_batches(self) -> Iterator[Tensor]:
         """Each row as its group of positions in `x`. All are drawn before a network can draw anything."""
         batches = [torch.tensor(rows) for rows in super()._whole_batches()]
         groups = torch.cat(batches)[:, None]
         if self._ratio:
-            others = torch.randint(len(self._train.x), len(self.x), (len(groups), self._ratio))
+            others = torch.randint(self._labelled, len(self.x), (len(groups), self._ratio))
             groups = torch.cat([groups, *[others] * self._views], 1)
-        return (part.tolist() for part in groups.split([len(batch) for batch in batches]))
+        return iter(groups.to(self._rows.y.device).split([len(batch) for batch in batches]))
 
-    def _split(self, groups: list[list[int]]) -> Split:
-        positions, (_, y, extra) = torch.tensor(groups), self._train
-        labelled = positions[:, 0]
-        return Split(
-            select(self.x, positions.flatten()), y[labelled], None if extra is None else extra[labelled]
-        )
+    def _split(self, groups: Tensor) -> Split:
+        (x, y, extra), labelled = self._rows, groups[:, 0]
+        return Split(select(x, groups.flatten()), y[labelled], None if extra is None else extra[labelled])
+
+
+def _near_the_network(rows: Split, device: str) -> Split:
+    """Dense rows that leave a GPU room to train stay on it, so that no step uploads anything."""
+    x, y, extra = rows
+    if device == "cpu" or not isinstance(x, Tensor):
+        return rows
+    size = x.nbytes + y.nbytes + (0 if extra is None else extra.nbytes)
+    if size > _SHARE_FOR_ROWS * torch.cuda.mem_get_info()[0]:
+        return rows
+    return Split(x.to(device), y.to(device), None if extra is None else extra.to(device))

@@ -1,5 +1,6 @@
 """An encoder of words under a `SequenceLayer`."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from neurosym.distributions.sequence import ConstrainedSequence
+from neurosym.distributions.solutions import NO_STATE, require_solution
 from neurosym.files import PathLike
 from neurosym.formats.conll import Sentence
 from neurosym.logic.automata.automaton import Automaton
@@ -122,6 +124,9 @@ class Tagger(pl.LightningModule):
         dist = self(batch)
         best = dist.decode()
         chances = dist.mean.gather(-1, best.clamp(min=0).unsqueeze(-1)).squeeze(-1).tolist()
+        best = best.cpu()
+        # A scheme leaves every sentence some tags, so only NaN makes a GPU mark one as having none.
+        require_solution(best, torch.where((best == NO_STATE).any(1), math.nan, 0))
         rows = cast(list[list[str]], self.scheme.words(best))
         return [Tagged(tags, padded[: len(tags)]) for tags, padded in zip(rows, chances, strict=True)]
 
