@@ -2,7 +2,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test lint benchmark gpu-check
 
 demo: .venv/.installed
 	$(BIN)/neurosym compare grid
@@ -18,6 +18,10 @@ lint: .venv/.dev
 
 benchmark: .venv/.benchmark
 	$(BIN)/python experiments/loss_speed.py $(ARGS)
+
+# With BIN set to another environment's folder of programs, it installs nothing.
+gpu-check: $(if $(filter .venv/bin,$(BIN)),.venv/.dev .venv/.benchmark)
+	$(BIN)/python experiments/gpu_check.py $(ARGS)
 
 .venv/.installed: pyproject.toml
 	test -d .venv || $(PYTHON) -m venv .venv

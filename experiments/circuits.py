@@ -13,6 +13,7 @@ BUILT = {
     "cell_path(12,12)": lambda: ns.cell_path(12, 12),
 }
 NAMES = [*SDDS, "road_r.cnf", "s420.scan.cnf", "tire-1.cnf", *BUILT, "random"]
+BATCHES = [1, 32, 128, 1024, 16384]
 
 
 def random_clauses(seed, variables=36, clauses=80, reach=None):

@@ -1,11 +1,15 @@
 """Every other call that users make.
 
 python experiments/query_speed.py [queries] [layers] [start] [epochs]
+
+It takes a GPU if there is one.
 """
 
+import argparse
 import io
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -14,11 +18,23 @@ from pathlib import Path
 
 import circuits
 import torch
-from timing import data_folder, hardware, header, line, peak_megabytes, seconds
+from timing import (
+    alone,
+    attempt,
+    captured,
+    data_folder,
+    gpu_seconds,
+    hardware,
+    header,
+    line,
+    peak_megabytes,
+    seconds,
+)
 
 import neurosym as ns
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+MOST_WORK = 2.5e8  # edges times rows
 
 
 def gradient(function, z):
@@ -36,19 +52,46 @@ def query_calls(constraint, batch):
         "mean": lambda: dist(z).mean,
         "entropy": lambda: dist(z).entropy(),
         "log_prob": lambda: dist(z).log_prob(y),
+        "topk(10)": lambda: dist(z).topk(10),
         "satisfied": lambda: constraint.satisfied(y),
     }
 
 
-def queries():
+def queries(names, batches):
     """The loss with its gradient in milliseconds, and each query as a multiple of it."""
-    header("circuit", "batch", "loss ms", *list(query_calls(ns.exactly(1, 2), 1))[1:])
-    for name in circuits.NAMES:
-        constraint = circuits.constraint(name)
-        for batch in (1, 32, 128, 1024, 16384):
-            if batch * constraint.size <= 2.5e8:
-                loss, *others = (seconds(call, 0.05) for call in query_calls(constraint, batch).values())
-                line(name, batch, 1e3 * loss, *(f"{other / loss:.1f}" for other in others))
+    constraints = {name: circuits.constraint(name) for name in names}
+    cases = {
+        (name, batch): query_calls(constraint, batch)
+        for name, constraint in constraints.items()
+        for batch in batches
+        if batch * constraint.size <= MOST_WORK
+    }
+    timers = {"eager": partial(seconds, budget=0.05)}
+    if DEVICE == "cuda":
+        timers = {
+            "eager": partial(gpu_seconds, budget=0),
+            "captured": lambda call: gpu_seconds(captured(call), 0),
+        }
+        for calls in cases.values():  # Kernels compile now, and not in the benchmark's turn.
+            for call in calls.values():
+                attempt(call)
+    with alone():
+        for way, timer in timers.items():
+            query_table(cases, way, timer)
+
+
+def query_table(cases, way, timer):
+    multiples = {name: [] for name in next(iter(cases.values())) if name != "loss"}
+    header("circuit", "batch", f"{way} loss ms", *multiples)
+    for case, calls in cases.items():
+        loss = timer(calls["loss"])
+        for name, column in multiples.items():
+            found = attempt(partial(timer, calls[name]))
+            column.append(found if isinstance(found, str) else found / loss)
+        line(*case, 1e3 * loss, *(column[-1] for column in multiples.values()))
+    numbers = [[cell for cell in column if not isinstance(cell, str)] for column in multiples.values()]
+    for label, summary in (("median", statistics.median), ("worst", max)):
+        line(label, "", "", *(summary(column) if column else "" for column in numbers))
 
 
 def layer_calls(constraint, options, batch=32):
@@ -160,6 +203,13 @@ def epochs():
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=["queries", "layers", "start", "epochs"])
+    parser.add_argument("--circuits", nargs="+", default=circuits.NAMES, help="for the queries")
+    parser.add_argument("--batches", nargs="+", type=int, default=circuits.BATCHES, help="for the queries")
+    options = parser.parse_args()
     print(hardware(DEVICE))
-    for part in sys.argv[1:] or ["queries", "layers", "start", "epochs"]:
-        globals()[part]()
+    parts = {"layers": layers, "start": start, "epochs": epochs}
+    parts["queries"] = partial(queries, options.circuits, options.batches)
+    for part in options.parts:
+        parts[part]()

@@ -4,10 +4,17 @@ import math
 import os
 import platform
 import statistics
+import sys
+import tempfile
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
+from filelock import FileLock
+
+LOCK, READY = "timing.lock", "Ready to time."
+_BURST_SECONDS = 0.002
 
 
 def data_folder():
@@ -26,6 +33,53 @@ def seconds(call, budget=0.3):
             torch.cuda.synchronize()
         times.append(time.perf_counter() - start)
     return statistics.median(times[1:])
+
+
+def gpu_seconds(call, budget=0.02):
+    """Of one call among others. Waiting for the GPU after each would take longer than the quickest do."""
+    for _ in range(2):  # A compiled function records its graphs in its second call.
+        call()
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    call()
+    torch.cuda.synchronize()
+    calls = math.ceil(_BURST_SECONDS / (time.perf_counter() - start))
+
+    def burst():
+        for _ in range(calls):
+            call()
+
+    return seconds(burst, budget) / calls
+
+
+def captured(call):
+    """A function that replays the call as a CUDA graph."""
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        call()
+    with torch.cuda.graph(graph, stream=stream):
+        call()
+    return graph.replay
+
+
+def attempt(measure):
+    """What it gives, or a word that says why it gave nothing."""
+    try:
+        return measure()
+    except torch.OutOfMemoryError:
+        return "no memory"
+    except RuntimeError as error:
+        print(f"{type(error).__name__}: {error}", file=sys.stderr)
+        return "failed"
+
+
+@contextmanager
+def alone():
+    """Benchmarks warm up side by side, and take turns to time."""
+    print(READY, file=sys.stderr, flush=True)
+    with FileLock(Path(tempfile.gettempdir(), LOCK)):
+        yield
 
 
 def timed(call, *arguments, **options):
