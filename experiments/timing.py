@@ -53,11 +53,15 @@ def gpu_seconds(call, budget=0.02):
 
 
 def captured(call):
-    """A function that replays the call as a CUDA graph."""
+    """A function that replays a warm call as a CUDA graph."""
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     torch.cuda.synchronize()
-    with torch.cuda.stream(stream):
-        call()
+    torch.cuda.set_sync_debug_mode("error")  # A wait during the capture would spoil later calls too.
+    try:
+        with torch.cuda.stream(stream):
+            call()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
     with torch.cuda.graph(graph, stream=stream):
         call()
     return graph.replay
@@ -77,6 +81,7 @@ def attempt(measure):
 @contextmanager
 def alone():
     """Benchmarks warm up side by side, and take turns to time."""
+    torch.cuda.empty_cache()
     print(READY, file=sys.stderr, flush=True)
     with FileLock(Path(tempfile.gettempdir(), LOCK)):
         yield

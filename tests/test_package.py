@@ -5,7 +5,6 @@ import zipfile
 from pathlib import Path
 from shutil import copy, copytree, ignore_patterns
 
-import grimp
 import pandas as pd
 import pytest
 import torch
@@ -44,6 +43,7 @@ def test_the_wheel_holds_every_file_of_the_package(tmp_path):
 
 
 def test_no_file_imports_itself_through_others_or_shares_its_name():
+    grimp = pytest.importorskip("grimp")
     imports = grimp.build_graph("neurosym", exclude_type_checking_imports=True, cache_dir=None)
     files = [name for name in imports.modules if not imports.find_children(name)]
     graph = {name: imports.find_modules_directly_imported_by(name) for name in files}

@@ -101,9 +101,8 @@ def test_frequencies_pull_rows_away_from_one_answer():
 @pytest.mark.parametrize("views", [1, 2])
 def test_the_loss_of_a_run_has_the_whole_rule(views):
     """Against a sum over all sets of edges: a path, which takes no missing edge."""
-    config = resolve(
-        "grid", [*GRID, "--method=semantic_loss", f"--loss.views={views}", "--trainer.batch_size=3"]
-    )
+    settings = ["--method=semantic_loss", "--trainer.batch_size=3", "--trainer.accelerator=cpu"]
+    config = resolve("grid", [*GRID, *settings, f"--loss.views={views}"])
     problem, states = task_named("grid").load(config), all_states(7)
     batch = next(iter(RowBatches(config, problem.train, range(3), problem.unlabelled, 1)))
     logits = torch.randn(len(batch.x), 7).double()
