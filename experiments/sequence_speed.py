@@ -1,15 +1,20 @@
 """`SequenceLayer` under BIO rules beside `pytorch-crf` without rules: a training step, and a decode.
 
 MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=8000000000 python experiments/sequence_speed.py
+python experiments/sequence_speed.py --device cuda
 
 Both get the same scores and a mask of ragged lengths, and decode to lists of labels. The two variables make
 glibc keep freed memory; without them, page faults slow `pytorch-crf` down severalfold on many labels.
 """
 
+import argparse
 import statistics
-from functools import partial
+import tempfile
+from functools import cache, partial
+from pathlib import Path
 
 import torch
+from filelock import FileLock
 from timing import hardware, header, line, peak_megabytes, seconds
 from torchcrf import CRF
 
@@ -17,18 +22,22 @@ import neurosym as ns
 
 LABELS = (9, 37, 201)
 SHAPES = ((1, 32), (8, 128), (32, 40), (32, 128), (128, 64), (16, 512))  # batch and length
+LENGTHS = (100, 1000, 10_000)
+BUDGETS = {"cpu": 0.3, "cuda": 0.02}  # seconds for each figure
 
 
+@cache
 def bio_tags(count):
     return ns.tagging(["O", *(f"{prefix}-{kind}" for kind in range(count // 2) for prefix in "BI")])
 
 
-def problem(labels, batch, length):
-    layer = ns.SequenceLayer(None, bio_tags(labels))
+def problem(device, labels, batch, length):
+    layer = ns.SequenceLayer(None, bio_tags(labels)).to(device)
     layer.transitions.data.normal_()
-    logits = torch.randn(batch, length, labels, requires_grad=True)
+    logits = torch.randn(batch, length, labels, device=device, requires_grad=True)
     mask = torch.arange(length) < torch.randint(length // 2, length + 1, (batch, 1))
     mask[0] = True
+    mask = mask.to(device)
     return layer, logits, mask, layer(logits, mask).sample().clamp(min=0)
 
 
@@ -42,20 +51,20 @@ def our_calls(layer, logits, mask, y):
 
 
 def their_calls(layer, logits, mask, y):
-    crf = CRF(logits.shape[-1], batch_first=True)
+    crf = CRF(logits.shape[-1], batch_first=True).to(logits.device)
     crf.load_state_dict(layer.state_dict(), strict=False)
     train = partial(step, lambda: -crf(logits, y, mask, "mean"), crf, logits)
     return train, torch.no_grad()(lambda: crf.decode(logits, mask))
 
 
-def beside_the_peer():
+def beside_the_peer(device):
     header("labels", "batch", "length", "step ms", "peer ms", "ratio", "decode ms", "peer ms", "ratio")
     ratios = {"step": [], "decode": []}
     for labels in LABELS:
         for shape in SHAPES:
-            case, cells = problem(labels, *shape), []
+            case, cells = problem(device, labels, *shape), []
             for name, ours, theirs in zip(ratios, our_calls(*case), their_calls(*case), strict=True):
-                times = 1e3 * seconds(ours), 1e3 * seconds(theirs)
+                times = [1e3 * seconds(call, BUDGETS[device]) for call in (ours, theirs)]
                 ratios[name].append(times[1] / times[0])
                 cells += [*times, ratios[name][-1]]
             line(labels, *shape, *cells)
@@ -65,14 +74,32 @@ def beside_the_peer():
         )
 
 
-def with_length():
+def with_length(device):
     header("length", "step ms", "decode ms", "peak MB")
-    for length in (100, 1000, 10_000):
-        case, peak = problem(37, 8, length), peak_megabytes()
-        line(length, *(1e3 * seconds(call) for call in our_calls(*case)), round(peak()))
+    for length in LENGTHS:
+        case, peak = problem(device, 37, 8, length), peak_megabytes(device)
+        line(length, *(1e3 * seconds(call, BUDGETS[device]) for call in our_calls(*case)), round(peak()))
+
+
+def warm_up(device):
+    """Kernels are compiled for the labels, not for a batch or a length."""
+    for labels in LABELS:
+        case = problem(device, labels, *SHAPES[1])
+        for call in (*our_calls(*case), *their_calls(*case)):
+            call()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
+    device = parser.parse_args().device
+    print(hardware(device))
+    if device == "cuda":
+        warm_up(device)
+    with FileLock(Path(tempfile.gettempdir()) / "timing.lock"):
+        with_length(device)
+        beside_the_peer(device)
 
 
 if __name__ == "__main__":
-    print(hardware())
-    with_length()
-    beside_the_peer()
+    main()

@@ -141,14 +141,16 @@ def test_schemes_name_what_is_wrong():
         ns.tagging(["O", "I-X"], "BIO")
 
 
-@pytest.fixture(params=["dense", "torch steps", "numba", "reference", "triton", "portable"])
+@pytest.fixture(params=["dense", "torch steps", "GPU steps", "numba", "reference", "triton", "portable"])
 def route(request, monkeypatch):
     if request.param == "torch steps":
         monkeypatch.setattr(stepwise, "_suits_scans", lambda *_: True)
     monkeypatch.setattr(stepwise.ChainCircuit, "expanded", None)  # No query may need it.
     if request.param == "triton":
         pytest.importorskip("triton")
-    forced = request.param not in ("dense", "torch steps")
+    if request.param == "GPU steps" and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    forced = request.param not in ("dense", "torch steps", "GPU steps")
     with ns.use_backend(request.param) if forced else contextlib.nullcontext():
         yield request.param
 
@@ -204,7 +206,7 @@ class Case:
 
 @pytest.mark.parametrize("seed", range(8))
 def test_every_query_against_enumeration(seed, route):
-    on_gpu = route in ("triton", "reference") and torch.cuda.is_available()
+    on_gpu = route in ("GPU steps", "triton", "reference") and torch.cuda.is_available()
     slow = route == "triton" and not on_gpu
     if slow and seed:
         pytest.skip("too slow in the interpreter, and it adds no pass")

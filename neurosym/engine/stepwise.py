@@ -1,6 +1,8 @@
-"""The backend of a `ChainCircuit`: a dense step for each position, where that is faster than its edges."""
+"""The backend of a `ChainCircuit`: the same step at each position, so that nothing is built for a length."""
 
+import importlib.util
 from collections.abc import Iterator
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -13,18 +15,22 @@ from neurosym.engine.cpu import chain_launch
 
 _SPARSEST = 32  # entries of the CPU's dense step for each edge; an emptier one is faster edge by edge
 _SMALL_STEP = 64**2  # entries that are cheap however empty they are
-MANY_LABELS = 32  # From here on, a step on a device repays its launches.
+MANY_LABELS = 32  # From here on, a step in plain torch repays its launches, on a device without Triton.
 _STEP_ELEMENTS = 1 << 26
 
 
 class Stepwise:
-    """What a dense step cannot do, or not exactly, goes to a backend that walks the step's edges."""
+    """What a step cannot do, or not exactly, goes to a backend that walks the step's edges."""
 
     def __init__(self, sparse: Backend) -> None:
         self.sparse = sparse
 
     def flows(self, circuit: AnyCircuit, factors: Factors, want: Want, scale: Tensor | None) -> Flows:
         assert isinstance(circuit, ChainCircuit)
+        if _suits_triton(factors):
+            from neurosym.engine.gpu import step_launch
+
+            return step_launch.flows(circuit, factors, want, scale)
         if _suits_scans(circuit, factors):
             parts = [chain_scans.flows(circuit, piece, want) for piece in _pieces(circuit, factors)]
             return Flows(*map(torch.cat, zip(*parts, strict=True))).scaled(scale)
@@ -39,6 +45,10 @@ class Stepwise:
 
     def states(self, circuit: AnyCircuit, factors: Factors, draws: int | None) -> tuple[Tensor, Tensor]:
         assert isinstance(circuit, ChainCircuit)
+        if _suits_triton(factors):
+            from neurosym.engine.gpu import step_launch
+
+            return step_launch.states(circuit, factors, draws)
         if _suits_scans(circuit, factors):
             rows, copies = len(factors.template()), max(draws or 1, 1)
             pieces = _pieces(circuit, factors.repeat(copies))
@@ -47,6 +57,15 @@ class Stepwise:
             return log_value[:rows], states.view(copies, rows, -1)[:draws]
         result = chain_launch.states(circuit, factors, draws) if _suits_cpu(circuit, factors) else None
         return result or self.sparse.states(circuit, factors, draws)
+
+
+@cache
+def has_triton() -> bool:
+    return importlib.util.find_spec("triton") is not None
+
+
+def _suits_triton(factors: Factors) -> bool:
+    return factors.template().is_cuda and has_triton()
 
 
 def _has_one_step(factors: Factors) -> bool:

@@ -11,6 +11,7 @@ from torch import Tensor
 from neurosym import engine
 from neurosym.logic.automata.automaton import Labels, label_list
 from neurosym.pc.chains.hidden_markov import HiddenMarkovModel
+from neurosym.pc.chains.lookups import sums_at
 from neurosym.pc.chains.token_rows import TokenRows, Tokens, cells_of
 
 _MOST_TOKENS, _MOST_PARAMETERS = 1 << 24, 1 << 29
@@ -34,7 +35,7 @@ def hmm(
 
     It stops once the likelihood of `valid`, or else of the sequences, gains less than `tolerance` nats a
     token, and keeps the best epoch. `prior` is a count that each distribution shares among its outcomes.
-    With `like`, it goes on from a copy of that model.
+    With `like`, it goes on from a copy of that model, on its device.
     """
     if states < 1 or epochs < 0 or not prior >= 0:
         raise ValueError("states must be at least 1, and epochs and prior must not be negative")
@@ -48,7 +49,7 @@ def hmm(
         model = _first_model(rows, states, names, seed)
     else:
         model, rows = copy.deepcopy(like), like.rows_of(sequences)
-    batches = [positions for _, positions in rows.batches(model.tokens_at_once)]
+    batches = [positions.to(model.start_logits.device) for _, positions in rows.batches(model.tokens_at_once)]
     held_out = (
         None if valid is None else [each for _, each in model.rows_of(valid).batches(model.tokens_at_once)]
     )
@@ -107,19 +108,19 @@ def _expected_counts(model: HiddenMarkovModel, batches: list[Tensor]) -> tuple[f
     """The log-likelihood, and the counts of the start, the transitions and the emissions."""
     table, weights, count = model.leaf_table(), model.log_weights(), model.num_states
     of_table, of_weights = (torch.zeros_like(each, dtype=torch.float64) for each in (table, weights))
-    total = 0.0
+    total = of_table.new_zeros(())
     for positions in batches:
         circuit, factors = model.chain(positions, table, weights)
         flows = engine.total_flows(
             circuit, factors, table.new_ones(len(positions)), engine.LEAVES_AND_WEIGHTS
         )
-        places = model.leaf_rows(positions).flatten().to(table.device)
-        of_table += torch.zeros_like(table).index_add_(0, places, flows.leaves.view(-1, count + 1))
+        places = model.leaf_rows(positions).flatten()
+        of_table += sums_at(places, flows.leaves.view(-1, count + 1), len(table))
         of_weights += flows.weights[0]
-        total += float(flows.log_value.double().sum())
+        total += flows.log_value.double().sum()
     transitions, start, _ = of_weights.split([count * count, count, count])
     # Unknown tokens say nothing of the emissions.
-    return total, [start, transitions.view(count, count), of_table[2:, :-1].T]
+    return float(total), [start, transitions.view(count, count), of_table[2:, :-1].T]
 
 
 def _maximise(model: HiddenMarkovModel, counts: list[Tensor], prior: float) -> None:

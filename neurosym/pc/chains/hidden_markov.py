@@ -18,6 +18,7 @@ from neurosym.formats import archive
 from neurosym.logic.automata.automaton import SKIPPED, UNKNOWN, Automaton, Labels, label_list
 from neurosym.names import element_name
 from neurosym.pc.chains.lookahead import Lookahead
+from neurosym.pc.chains.lookups import rows_at
 from neurosym.pc.chains.token_rows import TokenRows, Tokens
 from neurosym.pc.model import ProbabilisticCircuit, per_edge
 from neurosym.states import Discrete
@@ -26,6 +27,7 @@ from neurosym.variables import Variables
 
 _LEAVES_AT_ONCE = 1 << 19  # so that a batch stays in the cache
 _LEAST_TOKENS_AT_ONCE = 4096  # and repays preparing the step
+_DEVICE_BATCHES = 16  # times as large, so that they have rows for the whole device
 _SUM_TOLERANCE = 1e-4
 _KIND = "hidden Markov model"
 
@@ -166,7 +168,8 @@ class HiddenMarkovModel(nn.Module):
 
     @property
     def tokens_at_once(self) -> int:
-        return max(_LEAVES_AT_ONCE // self.num_states, _LEAST_TOKENS_AT_ONCE)
+        on_cpu = max(_LEAVES_AT_ONCE // self.num_states, _LEAST_TOKENS_AT_ONCE)
+        return on_cpu if self.start_logits.is_cpu else _DEVICE_BATCHES * on_cpu
 
     def rows_of(self, sequences: Tokens) -> TokenRows:
         return TokenRows.of(sequences, self._numbers)
@@ -188,7 +191,7 @@ class HiddenMarkovModel(nn.Module):
 
     def chain(self, positions: Tensor, table: Tensor, weights: Tensor) -> tuple[ChainCircuit, engine.Factors]:
         rows, length = positions.shape
-        leaves = table.index_select(0, self.leaf_rows(positions).flatten().to(table.device))
+        leaves = rows_at(table, self.leaf_rows(positions).flatten().to(table.device))
         return ChainCircuit(self._paths.link, length), engine.Factors(leaves.view(rows, -1), weights[None])
 
 

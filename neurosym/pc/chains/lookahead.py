@@ -14,6 +14,7 @@ from torch import Tensor
 from neurosym.errors import CompileLimitError, UnsatisfiableError
 from neurosym.logic.automata.automaton import Automaton
 from neurosym.names import listing
+from neurosym.pc.chains.lookups import sums_at
 from neurosym.pc.chains.token_rows import TokenRows, Tokens
 
 _MOST_ENTRIES = 1 << 28
@@ -67,9 +68,7 @@ class Lookahead:
             reached, kinds = row.unique(return_inverse=True)
             sources.append(torch.full_like(reached, state))
             targets.append(reached)
-            masses.append(
-                self.start.new_zeros(len(reached), len(self.start)).index_add_(0, kinds, self.by_token)
-            )
+            masses.append(sums_at(kinds, self.by_token, len(reached)))
         source, target, mass = map(torch.cat, (sources, targets, masses))
         while len(self.ahead) < self.length:
             scaled, log_scales = self.ahead[-1]
@@ -77,7 +76,7 @@ class Lookahead:
                 0, source, log_scales[target], "amax"
             )
             shares = (log_scales[target] - tops[source]).exp().nan_to_num(0)
-            emitted = torch.zeros_like(scaled).index_add_(0, source, mass * scaled[target] * shares[:, None])
+            emitted = sums_at(source, mass * scaled[target] * shares[:, None], len(scaled))
             values = emitted @ self.transitions.T
             largest = values.amax(1)
             self.ahead.append(_Ahead((values / largest[:, None]).nan_to_num(0), tops + largest.log()))
