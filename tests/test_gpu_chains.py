@@ -132,6 +132,17 @@ def test_masks_in_float32():
     assert_close(kernel_flows(factors)[1:], expected[1:], atol=1e-5, rtol=0)
 
 
+def test_second_derivatives():
+    factors, (leaves, weights, _) = small_factors(2), uses()
+    factors.evidence[1, 1], factors.leaves[0, 0] = 2, -math.inf
+    counts, shares = torch.cat([leaves, weights], 1), scores(factors).softmax(1)
+    direction, scale = torch.randn(2, counts.shape[1]).double(), torch.randn(2, 1).double()
+    along = direction @ counts.T
+    expected = (shares * (along - (shares * along).sum(1, keepdim=True) + scale)) @ counts
+    arguments = factors.each(lambda m: m.to(DEVICE)), direction.to(DEVICE), scale[:, 0].to(DEVICE)
+    assert_close(step_launch.tangents(small_chain(), *arguments).cpu(), expected)
+
+
 def test_best_paths_and_samples(monkeypatch):
     if DEVICE == "cpu":  # The interpreter is slow for each program.
         monkeypatch.setattr(step_tables, "_THREADS_PER_WARP", 4096)
@@ -168,6 +179,7 @@ step_launch.launch = compile_it
 chain = ChainCircuit(Automaton.from_regex("a* b", ["a", "b"]).link, 2)
 factors = Factors(torch.zeros(1, chain.one, dtype=torch.float64))
 step_launch.flows(chain, factors, LEAVES_AND_WEIGHTS, None)
+step_launch.tangents(chain, factors, torch.zeros(1, 14).double(), torch.zeros(1).double())
 for draws in (None, 1):
     step_launch.states(chain, factors, draws)
 """
@@ -201,8 +213,9 @@ def tagging_case(automaton, rows, length, device):
 def queries(layer, logits, mask, y):
     dist = layer(logits, mask)
     log_prob, loss = dist.log_prob(y), ns.SemanticLoss(layer.automaton)(logits, mask=mask)
-    gradients = torch.autograd.grad(log_prob.mean() + loss, [logits, *layer.parameters()])
-    return [part.detach() for part in (log_prob, loss, *gradients, dist.mean, dist.entropy(), dist.mode)]
+    entropy = dist.entropy()
+    gradients = torch.autograd.grad((log_prob + entropy).mean() + loss, [logits, *layer.parameters()])
+    return [part.detach() for part in (log_prob, loss, *gradients, entropy, dist.mean, dist.mode)]
 
 
 @contextlib.contextmanager
@@ -265,7 +278,7 @@ class TestOnGpu:
             actual = queries(layer, logits.to(dtype), mask, y)
         expected = queries(layer, logits.to(dtype).float(), mask, y)
         gradient, exact = actual.pop(2), expected.pop(2)  # of the logits, and so rounded like them
-        assert_close(gradient.float(), exact, atol=torch.finfo(dtype).eps / len(y), rtol=0)
+        assert_close(gradient.float(), exact, atol=2 * torch.finfo(dtype).eps * exact.abs().max(), rtol=0)
         assert_close(actual, expected)
 
     def test_indices_pass_two_billion(self):

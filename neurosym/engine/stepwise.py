@@ -3,6 +3,7 @@
 import importlib.util
 from collections.abc import Iterator
 from functools import cache
+from types import ModuleType
 
 import torch
 from torch import Tensor
@@ -28,9 +29,7 @@ class Stepwise:
     def flows(self, circuit: AnyCircuit, factors: Factors, want: Want, scale: Tensor | None) -> Flows:
         assert isinstance(circuit, ChainCircuit)
         if _suits_triton(factors):
-            from neurosym.engine.gpu import step_launch
-
-            return step_launch.flows(circuit, factors, want, scale)
+            return _kernels().flows(circuit, factors, want, scale)
         if _suits_scans(circuit, factors):
             parts = [chain_scans.flows(circuit, piece, want) for piece in _pieces(circuit, factors)]
             return Flows(*map(torch.cat, zip(*parts, strict=True))).scaled(scale)
@@ -41,14 +40,15 @@ class Stepwise:
         return mean_log_from_flows(self, circuit, factors)
 
     def tangents(self, circuit: AnyCircuit, factors: Factors, direction: Tensor, scale: Tensor) -> Tensor:
+        assert isinstance(circuit, ChainCircuit)
+        if _suits_triton(factors):
+            return _kernels().tangents(circuit, factors, direction, scale)
         return self.sparse.tangents(circuit, factors, direction, scale)
 
     def states(self, circuit: AnyCircuit, factors: Factors, draws: int | None) -> tuple[Tensor, Tensor]:
         assert isinstance(circuit, ChainCircuit)
         if _suits_triton(factors):
-            from neurosym.engine.gpu import step_launch
-
-            return step_launch.states(circuit, factors, draws)
+            return _kernels().states(circuit, factors, draws)
         if _suits_scans(circuit, factors):
             rows, copies = len(factors.template()), max(draws or 1, 1)
             pieces = _pieces(circuit, factors.repeat(copies))
@@ -62,6 +62,14 @@ class Stepwise:
 @cache
 def has_triton() -> bool:
     return importlib.util.find_spec("triton") is not None
+
+
+@cache
+def _kernels() -> ModuleType:
+    """Triton is imported only where it runs."""
+    from neurosym.engine.gpu import step_launch
+
+    return step_launch
 
 
 def _suits_triton(factors: Factors) -> bool:

@@ -4,8 +4,7 @@ One program walks each row back from its end, and for flows another walks it fro
 then needs only those two values, so all positions find theirs at once. Values are logs, and each position's
 are known up to a constant. `positions` counts the end as one.
 
-A tile is `(WIDTH, GROUPS)`. Triton lays gathers out along the first axis, so with a group's edges there,
-nothing has to pass through shared memory.
+With `TANGENTS`, each leaf, move and value has its derivative along some direction, `twins` places further on.
 """
 
 import triton
@@ -37,6 +36,18 @@ def _entries(
 
 
 @triton.jit
+def _tile(GROUPS: tl.constexpr, WIDTH: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The group and the lane of each entry. With two axes, each gather would pass through shared memory."""
+    entry = tl.arange(0, GROUPS * WIDTH)
+    return entry // WIDTH, entry % WIDTH
+
+
+@triton.jit
+def _group_sums(tile: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    return tl.sum(tl.reshape(tile, [tile.numel // WIDTH, WIDTH]), 1)
+
+
+@triton.jit
 def _edge_range(starts: tl.tensor, group: tl.tensor, groups: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The first edge of each group, and how many it has."""
     first = tl.load(starts + group, group < groups, 0)
@@ -44,19 +55,18 @@ def _edge_range(starts: tl.tensor, group: tl.tensor, groups: tl.tensor) -> tuple
 
 
 @triton.jit
-def _with_term(top: tl.tensor, total: tl.tensor, term: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """`exp(top) * total + exp(term)` in the same form."""
-    higher = tl.maximum(top, term)
-    ratio = tl.exp(tl.minimum(top, term) - _or_zero(higher))
-    return higher, tl.where(term > top, total * ratio + 1, total + ratio)
+def _rescaled(top: tl.tensor, term: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The higher of two logs, and the `exp` of each less that one."""
+    rises = term > top
+    higher = tl.where(rises, term, top)
+    ratio = tl.exp(tl.where(rises, top, term) - _or_zero(higher))
+    return higher, tl.where(rises, ratio, 1), tl.where(rises, 1, ratio)
 
 
 @triton.jit
-def _row_factor(log_value: tl.tensor, scale: tl.tensor, scale_stride: tl.tensor, row: tl.tensor) -> tl.tensor:
-    """What a row's flows add up to."""
-    value = tl.load(log_value + row)
-    factor = tl.load(scale + row * scale_stride, scale_stride != ABSENT, 1.0)
-    return tl.where(value == value, tl.where(value > -INF, factor, 0 * factor), value)
+def _root_flow(log_value: tl.tensor) -> tl.tensor:
+    """1; or 0 if the value is zero, and NaN if it is that."""
+    return tl.where(log_value > -INF, 1, tl.where(log_value == -INF, 0, log_value))
 
 
 @unspecialized
@@ -101,15 +111,14 @@ def read_weights(
     weight_stride: tl.tensor,
     columns: tl.tensor,
     num_edges: tl.tensor,
+    size: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Fill `moves`, `(rows of weights, edges)`, with each edge's log-weight."""
-    blocks = tl.cdiv(num_edges, BLOCK)
-    row = (tl.program_id(0) // blocks).to(tl.int64)
-    edge = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
-    column = tl.load(columns + edge, edge < num_edges, -1)
-    logs = _entries(weights, weight_stride, row, column, column >= 0, 0.0)
-    tl.store(moves + row * num_edges + edge, logs, edge < num_edges)
+    """Fill `moves`, `(rows or 1, edges)`, with each edge's log-weight."""
+    place = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    column = tl.load(columns + place % num_edges, place < size, -1)
+    logs = _entries(weights, weight_stride, place // num_edges, column, column >= 0, 0.0)
+    tl.store(moves + place, logs, place < size)
 
 
 @triton.jit
@@ -125,14 +134,52 @@ def _is_defined(
     return tl.min(defined) > 0
 
 
+@triton.jit
+def _pooled(
+    tables: tl.tuple,
+    first: tl.tensor,
+    count: tl.tensor,
+    lane: tl.tensor,
+    twins: tl.tensor,
+    MAXIMISE: tl.constexpr,
+    TANGENTS: tl.constexpr,
+    GROUPS: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """For each node: the log of its largest term, the sum of all over that one, and their mean tangent."""
+    moves, leaves, edge_states, values, neighbours = tables
+    total = tl.zeros([GROUPS * WIDTH], moves.dtype.element_ty)
+    top, moment, widest, seen = total - INF, total, tl.max(count), 0
+    while seen < widest:
+        edge, is_edge = first + seen + lane, seen + lane < count
+        leaf = leaves + tl.load(edge_states + edge, is_edge, 0)
+        rest = values + tl.load(neighbours + edge, is_edge, 0)
+        term = tl.load(moves + edge, is_edge, -INF) + tl.load(leaf) + tl.load(rest)
+        if MAXIMISE:
+            top = tl.maximum(top, term)
+        else:
+            top, kept, added = _rescaled(top, term)
+            total = kept * total + added
+            if TANGENTS:
+                tangent = tl.load(moves + twins + edge, is_edge, 0.0) + tl.load(leaf + twins)
+                moment = kept * moment + added * (tangent + tl.load(rest + twins))
+        seen += WIDTH
+    by_node = tl.reshape(top, [GROUPS, WIDTH])
+    best = tl.max(by_node, 1)
+    kept = tl.reshape(tl.exp(by_node - _or_zero(best)[:, None]), [GROUPS * WIDTH])
+    whole = tl.maximum(_group_sums(kept * total, WIDTH), 1)
+    return best, whole, _group_sums(kept * moment, WIDTH) / whole
+
+
 @unspecialized
 def walk(
-    values: tl.tensor,
     log_value: tl.tensor,
     shifts: tl.tensor,
     weights: tl.tensor,
     weight_stride: tl.tensor,
     num_weights: tl.tensor,
+    values: tl.tensor,
+    twins: tl.tensor,
     leaves: tl.tensor,
     moves: tl.tensor,
     move_stride: tl.tensor,
@@ -144,6 +191,7 @@ def walk(
     rows: tl.tensor,
     positions: tl.tensor,
     MAXIMISE: tl.constexpr,
+    TANGENTS: tl.constexpr,
     GROUPS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
@@ -156,8 +204,8 @@ def walk(
     moves += row * move_stride
     starts += direction * nodes
     neighbours = edges + (1 - direction) * num_edges
-    block, lane = tl.arange(0, GROUPS)[None, :], tl.arange(0, WIDTH)[:, None]
-    nothing = tl.full([WIDTH, GROUPS], -INF, values.dtype.element_ty)
+    block = tl.arange(0, GROUPS)
+    group, lane = _tile(GROUPS, WIDTH)
 
     done = 0
     while done < nodes:
@@ -171,29 +219,19 @@ def walk(
         tl.debug_barrier()  # Other threads wrote the values that this one reads.
         place = row * positions + tl.where(direction == 0, positions - 1 - step, step)
         taken_out += shift.to(tl.float64) + tl.load(shifts + place)
-        largest = tl.full([1, GROUPS], -INF, values.dtype.element_ty)
+        largest = tl.full([GROUPS], -INF, values.dtype.element_ty)
         done = 0
         while done < nodes:
             node = done + block
-            first, count = _edge_range(starts, node, nodes)
-            top, total, widest, seen = nothing, tl.zeros_like(nothing), tl.max(count), 0
-            while seen < widest:
-                edge, is_edge = first + seen + lane, seen + lane < count
-                term = tl.load(moves + edge, is_edge, -INF)
-                term += tl.load(leaves + place * states + tl.load(edges + 2 * num_edges + edge, is_edge, 0))
-                term += tl.load(values + tl.load(neighbours + edge, is_edge, 0))
-                if MAXIMISE:
-                    top = tl.maximum(top, term)
-                else:
-                    top, total = _with_term(top, total, term)
-                seen += WIDTH
-            best = tl.max(top, 0, keep_dims=True)
-            value = best - shift
-            if not MAXIMISE:
-                value += tl.log(
-                    tl.maximum(tl.sum(total * tl.exp(top - _or_zero(best)), 0, keep_dims=True), 1)
-                )
+            first, count = _edge_range(starts, done + group, nodes)
+            tables = (moves, leaves + place * states, edges + 2 * num_edges, values, neighbours)
+            top, total, tangent = _pooled(
+                tables, first, count, lane, twins, MAXIMISE, TANGENTS, GROUPS, WIDTH
+            )
+            value = top - shift if MAXIMISE else top - shift + tl.log(total)
             tl.store(values + nodes + node, value, node < nodes)
+            if TANGENTS:
+                tl.store(values + twins + nodes + node, tangent, node < nodes)
             largest = tl.maximum(largest, value)
             done += GROUPS
         shift = _or_zero(tl.max(largest))
@@ -233,11 +271,12 @@ def _edges_at(
 def leaf_flows(
     flows: tl.tensor,
     flow_stride: tl.tensor,
-    sums: tl.tensor,
-    values: tl.tensor,
-    log_value: tl.tensor,
     scale: tl.tensor,
     scale_stride: tl.tensor,
+    sums: tl.tensor,
+    log_value: tl.tensor,
+    values: tl.tensor,
+    twins: tl.tensor,
     leaves: tl.tensor,
     moves: tl.tensor,
     move_stride: tl.tensor,
@@ -248,48 +287,65 @@ def leaf_flows(
     states: tl.tensor,
     rows: tl.tensor,
     positions: tl.tensor,
+    TANGENTS: tl.constexpr,
     GROUPS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    """A program for each position of each row. Its flows add up to 1, however coarse the logs are.
+    """A program for each position of each row. Its shares add up to 1, however coarse the logs are.
 
-    `sums`, `(rows, positions, 2)`, gets the log of its largest path, and the sum of all over that one.
+    An edge gives its share times the row's `scale`, and with `TANGENTS`, times its tangent less the mean too.
+    `sums`, `(rows, positions, 3)`, gets the largest term's log, that term's share, and `scale` less the mean.
     """
     place = tl.program_id(0).to(tl.int64)
     row, position = place // positions, place % positions
     before, after = _both_sides(values, row, position, nodes, rows, positions)
-    state, lane = tl.arange(0, GROUPS)[None, :], tl.arange(0, WIDTH)[:, None]
+    moves += row * move_stride
+    state, lane = _tile(GROUPS, WIDTH)
     leaf = tl.load(leaves + place * states + state, state < states, -INF)
     first, count = _edge_range(starts + 2 * nodes, state, states)
     count = tl.where(leaf > -INF, count, 0)
 
-    top = tl.full([WIDTH, GROUPS], -INF, values.dtype.element_ty)
-    total, widest, seen = tl.zeros_like(top), tl.max(count), 0
+    total = tl.zeros([GROUPS * WIDTH], moves.dtype.element_ty)
+    top, moment, widest, seen = total - INF, total, tl.max(count), 0
     while seen < widest:
         edge, is_edge = first + seen + lane, seen + lane < count
-        source, target, move = _edges_at(edges, moves + row * move_stride, num_edges, edge, is_edge)
-        top, total = _with_term(top, total, move + leaf + tl.load(before + source) + tl.load(after + target))
+        source, target, move = _edges_at(edges, moves, num_edges, edge, is_edge)
+        top, kept, added = _rescaled(top, move + leaf + tl.load(before + source) + tl.load(after + target))
+        total = kept * total + added
+        if TANGENTS:
+            tangent = tl.load(moves + twins + edge, is_edge, 0.0)
+            tangent += tl.load(leaves + twins + place * states + state, state < states, 0.0)
+            tangent += tl.load(before + twins + source) + tl.load(after + twins + target)
+            moment = kept * moment + added * tangent
         seen += WIDTH
     largest = _or_zero(tl.max(top))
-    parts = tl.sum(total * tl.exp(top - largest), 0, keep_dims=True)
-    whole = tl.maximum(tl.sum(parts), 1)
-    tl.store(sums + 2 * place, largest)
-    tl.store(sums + 2 * place + 1, whole)
+    kept = tl.exp(top - largest)
+    parts = _group_sums(kept * total, WIDTH)
+    unit = 1 / tl.maximum(tl.sum(parts), 1)
+    factor = tl.load(scale + row * scale_stride, scale_stride != ABSENT, 1.0)
+    moments = 0.0
+    if TANGENTS:
+        moments = _group_sums(kept * moment, WIDTH)
+        factor -= tl.sum(moments) * unit
+    tl.store(sums + 3 * place, largest)
+    tl.store(sums + 3 * place + 1, unit)
+    tl.store(sums + 3 * place + 2, factor)
 
     if flow_stride != ABSENT and position < positions - 1:
-        flow = parts / whole * _row_factor(log_value, scale, scale_stride, row)
-        tl.store(flows + row * flow_stride + position * (states - 1) + state, flow, state < states - 1)
+        flow = (parts * factor + moments) * unit * _root_flow(tl.load(log_value + row))
+        column = tl.arange(0, GROUPS)
+        tl.store(flows + row * flow_stride + position * (states - 1) + column, flow, column < states - 1)
 
 
 @unspecialized
 def weight_flows(
     flows: tl.tensor,
+    flow_stride: tl.tensor,
     num_weights: tl.tensor,
     sums: tl.tensor,
-    values: tl.tensor,
     log_value: tl.tensor,
-    scale: tl.tensor,
-    scale_stride: tl.tensor,
+    values: tl.tensor,
+    twins: tl.tensor,
     leaves: tl.tensor,
     moves: tl.tensor,
     move_stride: tl.tensor,
@@ -300,32 +356,40 @@ def weight_flows(
     states: tl.tensor,
     rows: tl.tensor,
     positions: tl.tensor,
+    TANGENTS: tl.constexpr,
     GROUPS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    """A program for some weights of a row. It rounds each path as `leaf_flows` did, whose `sums` it reads."""
+    """A program for some weights of a row. It rounds each term as `leaf_flows` did, whose `sums` it reads."""
     blocks = tl.cdiv(num_weights, GROUPS)
     row = (tl.program_id(0) // blocks).to(tl.int64)
-    column = tl.program_id(0) % blocks * GROUPS + tl.arange(0, GROUPS)[None, :]
-    lane = tl.arange(0, WIDTH)[:, None]
-    first, count = _edge_range(starts + 2 * nodes + states, column, num_weights)
+    moves += row * move_stride
+    first_column = tl.program_id(0) % blocks * GROUPS
+    group, lane = _tile(GROUPS, WIDTH)
+    first, count = _edge_range(starts + 2 * nodes + states, first_column + group, num_weights)
 
-    total, widest, seen = tl.zeros([WIDTH, GROUPS], values.dtype.element_ty), tl.max(count), 0
+    total, widest, seen = tl.zeros([GROUPS * WIDTH], moves.dtype.element_ty), tl.max(count), 0
     while seen < widest:
         edge, is_edge = first + seen + lane, seen + lane < count
-        source, target, move = _edges_at(edges, moves + row * move_stride, num_edges, edge, is_edge)
+        source, target, move = _edges_at(edges, moves, num_edges, edge, is_edge)
         state = tl.load(edges + 2 * num_edges + edge, is_edge, 0)
         position = 0
         while position < positions:
             place = row * positions + position
             before, after = _both_sides(values, row, position, nodes, rows, positions)
-            leaf = tl.load(leaves + place * states + state)
-            path = move + leaf + tl.load(before + source) + tl.load(after + target)
-            total += tl.exp(path - tl.load(sums + 2 * place)) * (1 / tl.load(sums + 2 * place + 1))
+            leaf = leaves + place * states + state
+            term = move + tl.load(leaf) + tl.load(before + source) + tl.load(after + target)
+            share = tl.exp(term - tl.load(sums + 3 * place)) * tl.load(sums + 3 * place + 1)
+            factor = tl.load(sums + 3 * place + 2)
+            if TANGENTS:
+                factor += tl.load(moves + twins + edge, is_edge, 0.0) + tl.load(leaf + twins)
+                factor += tl.load(before + twins + source) + tl.load(after + twins + target)
+            total += share * factor
             position += 1
         seen += WIDTH
-    flow = tl.sum(total, 0, keep_dims=True) * _row_factor(log_value, scale, scale_stride, row)
-    tl.store(flows + row * num_weights + column, flow, column < num_weights)
+    column = first_column + tl.arange(0, GROUPS)
+    flow = _group_sums(total, WIDTH) * _root_flow(tl.load(log_value + row))
+    tl.store(flows + row * flow_stride + column, flow, column < num_weights)
 
 
 @unspecialized
@@ -334,6 +398,7 @@ def follow(
     draw_stride: tl.tensor,
     draws: tl.tensor,
     values: tl.tensor,
+    twins: tl.tensor,
     leaves: tl.tensor,
     moves: tl.tensor,
     move_stride: tl.tensor,

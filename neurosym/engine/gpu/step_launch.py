@@ -1,129 +1,152 @@
 """A chain's passes on a GPU: memory for its kernels, and their launches."""
 
+import math
 from collections.abc import Iterator
-from typing import NamedTuple
 
+import triton
 from torch import Tensor
 
 from neurosym.circuit.chain import ChainCircuit
 from neurosym.engine.backend import Factors, Flows, Want, on_device
 from neurosym.engine.gpu import step_kernels
 from neurosym.engine.gpu.launching import launch
-from neurosym.engine.gpu.step_tables import tables_of
+from neurosym.engine.gpu.step_tables import Tile, tables_of
 
 WORKSPACE_ELEMENTS = 1 << 27
 _EDGES_READ_AT_ONCE = 512
 
 
-class _Walked(NamedTuple):
-    """What the walks over some rows leave, and the arguments with which every later kernel ends."""
+class _Walk:
+    """The passes over some rows, which begin by filling `log_value`, `(rows,)`."""
 
-    values: Tensor
-    chain: tuple[Tensor | int, ...]
+    def __init__(
+        self, circuit: ChainCircuit, factors: Factors, log_value: Tensor, direction: Tensor | None = None
+    ) -> None:
+        """With a `direction`, `(rows, leaves + weights)`, flows come with their derivative along it."""
+        self.circuit, self.log_value, self.has_tangents = circuit, log_value, direction is not None
+        tables = self.tables = tables_of(circuit.link)
+        rows, positions = self.rows, self.positions = log_value.shape[0], circuit.num_variables + 1
+        has_own_moves = self.has_tangents or (factors.weights is not None and factors.weights.shape[0] > 1)
+        places, num_edges = rows * positions, tables.num_edges
+        sizes = [
+            places * tables.num_states,
+            rows * num_edges if has_own_moves else num_edges,
+            2 * (places + rows) * tables.num_nodes,
+            places,
+            3 * places,
+        ]
+        memory = log_value.new_empty(1 + self.has_tangents, sum(sizes))
+        leaves, moves, values, self.shifts, self.sums = memory[0].split(sizes)
+        self.weights = self._strided(factors.weights)
+        self._read_leaves(factors, leaves)
+        self._read_weights(self.weights, moves)
+        if direction is not None:
+            of_leaves, of_moves, *_ = memory[1].zero_().split(sizes)
+            given = direction[:, : circuit.one].unflatten(1, (positions - 1, -1))
+            of_leaves.view(rows, positions, -1)[:, :-1, :-1] = given
+            self._read_weights(self._strided(direction[:, circuit.one :]), of_moves)
+
+        edges, starts = (on_device(tables, name, log_value.device) for name in ("edges", "starts"))
+        #: The last arguments of every kernel that follows.
+        self.chain = (
+            *(values, memory.shape[1], leaves, moves, num_edges if has_own_moves else 0),
+            *(edges, starts, num_edges, tables.num_nodes, tables.num_states, rows, positions),
+        )
+
+    def _strided(self, matrix: Tensor | None) -> tuple[Tensor, int]:
+        """A matrix as kernels take it, with the distance between its rows."""
+        if matrix is None:
+            return self.log_value, step_kernels.ABSENT.value
+        matrix = matrix if matrix.stride(1) == 1 else matrix.contiguous()
+        return matrix, matrix.stride(0) if matrix.shape[0] > 1 else 0
+
+    def _read_leaves(self, factors: Factors, leaves: Tensor) -> None:
+        tile, shape = self.tables.read_tile, (self.rows, self.positions, self.tables.num_states)
+        grid = (math.ceil(self.rows * self.positions / tile.groups),)
+        given = (*self._strided(factors.leaves), *self._strided(factors.evidence))
+        launch(step_kernels.read_leaves, grid, leaves, self.shifts, *given, *shape, **tile.constants)
+
+    def _read_weights(self, weights: tuple[Tensor, int], moves: Tensor) -> None:
+        columns = on_device(self.tables, "columns", moves.device)
+        grid = (math.ceil(moves.shape[0] / _EDGES_READ_AT_ONCE),)
+        sizes = (self.tables.num_edges, moves.shape[0])
+        launch(step_kernels.read_weights, grid, moves, *weights, columns, *sizes, BLOCK=_EDGES_READ_AT_ONCE)
+
+    def _launch(
+        self, kernel: triton.JITFunction, grid: tuple[int, ...], tile: Tile, *own: Tensor | int, **modes: bool
+    ) -> None:
+        launch(kernel, grid, *own, *self.chain, **modes, **tile.constants)
+
+    def walk(self, directions: int = 1, maximise: bool = False) -> None:
+        own = (self.log_value, self.shifts, *self.weights, self.circuit.num_weights)
+        grid, modes = (self.rows, directions), {"MAXIMISE": maximise, "TANGENTS": self.has_tangents}
+        self._launch(step_kernels.walk, grid, self.tables.walk_tile, *own, **modes)
+
+    def fill_flows(self, of_leaves: Tensor | None, of_weights: Tensor | None, scale: Tensor | None) -> None:
+        self.walk(directions=2)
+        scales = self._strided(None) if scale is None else (scale, scale.stride(0))
+        tile, grid = self.tables.leaf_tile, (self.rows * self.positions,)
+        for_leaves = (*self._strided(of_leaves), *scales, self.sums, self.log_value)
+        self._launch(step_kernels.leaf_flows, grid, tile, *for_leaves, TANGENTS=self.has_tangents)
+        if of_weights is not None:
+            tile, count = self.tables.weight_tile, self.circuit.num_weights
+            grid = (self.rows * math.ceil(count / tile.groups),)
+            for_weights = (*self._strided(of_weights), count, self.sums, self.log_value)
+            self._launch(step_kernels.weight_flows, grid, tile, *for_weights, TANGENTS=self.has_tangents)
+
+    def fill_states(self, chosen: Tensor, maximise: bool) -> None:
+        """For samples, `chosen`, `(draws, rows, T)`, comes filled with uniform numbers."""
+        self.walk(maximise=maximise)
+        tile, draws = self.tables.path_tile, chosen.shape[0]
+        grid = (math.ceil(draws * self.rows / tile.groups),)
+        self._launch(step_kernels.follow, grid, tile, chosen, chosen.stride(0), draws, MAXIMISE=maximise)
 
 
-def _strided(matrix: Tensor | None, stand_in: Tensor) -> tuple[Tensor, int]:
-    """A matrix as kernels take it, with the distance between its rows."""
-    if matrix is None:
-        return stand_in, step_kernels.ABSENT.value
-    return matrix.contiguous(), matrix.shape[1] if matrix.shape[0] > 1 else 0
-
-
-def _blocks(count: int, size: int) -> int:
-    return -(-count // size)
-
-
-def _pieces(circuit: ChainCircuit, factors: Factors, want_weights: bool) -> Iterator[tuple[slice, Factors]]:
+def _pieces(
+    circuit: ChainCircuit, factors: Factors, more_per_row: int = 0
+) -> Iterator[tuple[slice, Factors]]:
     tables = tables_of(circuit.link)
-    per_row = (circuit.num_variables + 2) * (2 * tables.num_nodes + tables.num_states)
-    if want_weights:
-        per_row += circuit.num_weights
+    per_row = (circuit.num_variables + 2) * (2 * tables.num_nodes + tables.num_states) + more_per_row
     if factors.weights is not None and factors.weights.shape[0] > 1:
         per_row += tables.num_edges
     return factors.pieces(max(WORKSPACE_ELEMENTS // per_row, 1))
 
 
-def _walk(
-    circuit: ChainCircuit, factors: Factors, log_value: Tensor, directions: int, maximise: bool
-) -> _Walked:
-    """It fills `log_value`, `(rows,)`."""
-    tables, rows, positions = tables_of(circuit.link), log_value.shape[0], circuit.num_variables + 1
-    nodes, states, num_edges = tables.num_nodes, tables.num_states, tables.num_edges
-    edges, starts, columns = (
-        on_device(tables, name, log_value.device) for name in ("edges", "starts", "columns")
-    )
-    given, weights, evidence = (_strided(matrix, log_value) for matrix in factors.matrices)
-
-    leaves, shifts = log_value.new_empty(rows, positions, states), log_value.new_empty(rows, positions)
-    grid, sizes = (_blocks(rows * positions, tables.read_tile.groups),), (rows, positions, states)
-    launch(
-        step_kernels.read_leaves,
-        grid,
-        leaves,
-        shifts,
-        *given,
-        *evidence,
-        *sizes,
-        **tables.read_tile.constants,
-    )
-
-    moves = log_value.new_empty(1 if factors.weights is None else factors.weights.shape[0], num_edges)
-    grid = (moves.shape[0] * _blocks(num_edges, _EDGES_READ_AT_ONCE),)
-    launch(step_kernels.read_weights, grid, moves, *weights, columns, num_edges, BLOCK=_EDGES_READ_AT_ONCE)
-
-    values = log_value.new_empty(directions, rows, positions + 1, nodes)
-    chain = (leaves, *_strided(moves, moves), edges, starts, num_edges, nodes, states, rows, positions)
-    own = (values, log_value, shifts, *weights, circuit.num_weights)
-    launch(
-        step_kernels.walk, (rows, directions), *own, *chain, MAXIMISE=maximise, **tables.walk_tile.constants
-    )
-    return _Walked(values, chain)
-
-
 def flows(circuit: ChainCircuit, factors: Factors, want: Want, scale: Tensor | None) -> Flows:
-    tables, template, positions = tables_of(circuit.link), factors.template(), circuit.num_variables + 1
-    leaf_width, weight_width = want.widths(circuit, factors.form)
-    log_value, of_leaves = (
-        template.new_empty(template.shape[0]),
-        template.new_empty(template.shape[0], leaf_width),
+    template = factors.template()
+    rows, (leaf_width, weight_width) = template.shape[0], want.widths(circuit, factors.form)
+    log_value, of_leaves = template.new_empty(rows), template.new_empty(rows, leaf_width)
+    of_weights = (
+        template.new_empty(rows, weight_width) if scale is None else template.new_zeros(1, weight_width)
     )
-    of_weights = template.new_empty(template.shape[0] if scale is None else 1, weight_width)
-    if template.shape[0] == 0:
-        of_weights.zero_()
-    for place, piece in _pieces(circuit, factors, want.weights):
-        own_value = log_value[place]
-        values, chain = _walk(circuit, piece, own_value, 2 if want.leaves or want.weights else 1, False)
+    for place, piece in _pieces(circuit, factors, weight_width):
+        walk = _Walk(circuit, piece, log_value[place])
+        own_leaves = of_leaves[place] if want.leaves else None
         if not (want.leaves or want.weights):
-            continue
-        rows = own_value.shape[0]
-        sums = template.new_empty(rows, positions, 2)
-        scales = _strided(None, sums) if scale is None else (scale[place], scale.stride(0))
-        shared = (sums, values, own_value, *scales, *chain)
-        target = _strided(of_leaves[place] if want.leaves else None, sums)
-        launch(step_kernels.leaf_flows, (rows * positions,), *target, *shared, **tables.leaf_tile.constants)
-        if not want.weights:
-            continue
-        by_row = of_weights[place] if scale is None else template.new_empty(rows, weight_width)
-        grid = (rows * _blocks(weight_width, tables.weight_tile.groups),)
-        launch(step_kernels.weight_flows, grid, by_row, weight_width, *shared, **tables.weight_tile.constants)
-        if scale is not None:
-            total = by_row.sum(0, keepdim=True)
-            of_weights = of_weights + total if place.start else total
+            walk.walk()
+        elif scale is None:
+            walk.fill_flows(own_leaves, of_weights[place] if want.weights else None, None)
+        else:
+            by_row = template.new_empty(walk.rows, weight_width)
+            walk.fill_flows(own_leaves, by_row if want.weights else None, scale[place])
+            of_weights += by_row.sum(0)
     return Flows(log_value, of_leaves, of_weights)
 
 
+def tangents(circuit: ChainCircuit, factors: Factors, direction: Tensor, scale: Tensor) -> Tensor:
+    result, log_value = direction.new_empty(direction.shape), direction.new_empty(direction.shape[0])
+    for place, piece in _pieces(circuit, factors, tables_of(circuit.link).num_edges):
+        walk = _Walk(circuit, piece, log_value[place], direction[place])
+        walk.fill_flows(result[place, : circuit.one], result[place, circuit.one :], scale[place])
+    return result
+
+
 def states(circuit: ChainCircuit, factors: Factors, draws: int | None) -> tuple[Tensor, Tensor]:
-    tile, template, is_best = tables_of(circuit.link).path_tile, factors.template(), draws is None
-    paths, log_value = 1 if draws is None else draws, template.new_empty(template.shape[0])
-    chosen = template.new_empty(paths, template.shape[0], circuit.num_variables)
-    if not is_best:
+    template = factors.template()
+    log_value = template.new_empty(template.shape[0])
+    chosen = template.new_empty(1 if draws is None else draws, template.shape[0], circuit.num_variables)
+    if draws is not None:
         chosen.uniform_()
-    for place, piece in _pieces(circuit, factors, False):
-        values, chain = _walk(circuit, piece, log_value[place], 1, is_best)
-        own = chosen[:, place]
-        grid, arguments = (
-            (_blocks(paths * own.shape[1], tile.groups),),
-            (own, chosen.stride(0), paths, values),
-        )
-        launch(step_kernels.follow, grid, *arguments, *chain, MAXIMISE=is_best, **tile.constants)
+    for place, piece in _pieces(circuit, factors):
+        _Walk(circuit, piece, log_value[place]).fill_states(chosen[:, place], maximise=draws is None)
     return log_value, chosen

@@ -11,7 +11,7 @@ import numpy as np
 
 from neurosym.circuit import FALSE
 from neurosym.circuit.chain import Link
-from neurosym.circuit.circuit import Indices
+from neurosym.circuit.circuit import Wide
 
 LARGEST_TILE = 4096
 EDGES_PER_WARP = 128
@@ -29,7 +29,7 @@ class Tile(NamedTuple):
         warps = min(max(self.groups * self.width // EDGES_PER_WARP, 1), _MOST_WARPS)
         return {"GROUPS": self.groups, "WIDTH": self.width, "num_warps": warps}
 
-    def visits(self, sizes: Indices) -> int:
+    def visits(self, sizes: Wide) -> int:
         """How many tiles cover groups of these sizes."""
         largest = np.maximum.reduceat(sizes, np.arange(0, len(sizes), self.groups))
         return int(np.ceil(largest / self.width).sum())
@@ -39,7 +39,7 @@ def _power_of_two(least: int) -> int:
     return 1 << (int(least) - 1).bit_length()
 
 
-def _best_tile(*orders: Indices) -> Tile:
+def _best_tile(*orders: Wide) -> Tile:
     """The smallest of those that need the fewest visits, given the sizes of each order's groups."""
     sides = [1 << bits for bits in range(LARGEST_TILE.bit_length())]
     tiles = [Tile(groups, width) for groups in sides for width in sides if groups * width <= LARGEST_TILE]
@@ -90,7 +90,7 @@ class StepTables:
         self.prepared: dict[Hashable, Any] = {}
 
 
-def _grouped(groups: Indices, count: int) -> tuple[Indices, Indices]:
+def _grouped(groups: Wide, count: int) -> tuple[Wide, Wide]:
     """The edges in the order of their groups, and the groups' sizes. A negative group leaves one out."""
     order = np.argsort(groups, kind="stable")
     order = order[groups[order] >= 0]
