@@ -145,13 +145,13 @@ def test_second_derivatives():
 
 def test_best_paths_and_samples(monkeypatch):
     if DEVICE == "cpu":  # The interpreter is slow for each program.
-        monkeypatch.setattr(step_tables, "_THREADS_PER_WARP", 4096)
+        monkeypatch.setattr(step_tables, "PATH_TILE", 4096)
     factors = small_factors(2)
     factors.evidence[1, 1] = 2
     table = scores(factors)
     log_value, best = kernel_states(factors, None)
     assert_close((log_value, best[0]), (table.amax(1), STATES[table.argmax(1)]))
-    log_value, samples = kernel_states(factors, 1_000_000 if DEVICE == "cuda" else 2000)
+    log_value, samples = kernel_states(factors, 4_000_000 if DEVICE == "cuda" else 2000)
     assert_close(log_value, table.logsumexp(1))
     numbers = (samples * (LABELS + 1) ** torch.arange(LENGTH).flip(0)).sum(2)
     for row in range(2):

@@ -131,8 +131,8 @@ class _Tags(Encoding):
 
     def evidence(self, value: Sequences, like: Tensor, partial: bool = False) -> Tensor:  # type: ignore[override]
         labels = self._labels(value, like)
-        is_free = labels == UNKNOWN if self.mask is None else (labels == UNKNOWN) | ~self.mask
-        evidence = torch.where(is_free, math.nan, labels)
+        is_known = labels != UNKNOWN if self.mask is None else (labels != UNKNOWN) & self.mask
+        evidence = labels.where(is_known, math.nan)
         if inspectable(evidence):
             known = evidence.numpy()
             if (wrong := abs(known.round().clip(0, self.count - 1) - known) > 0).any():

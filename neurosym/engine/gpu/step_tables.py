@@ -13,43 +13,50 @@ from neurosym.circuit import FALSE
 from neurosym.circuit.chain import Link
 from neurosym.circuit.circuit import Wide
 
-LARGEST_TILE = 4096
-EDGES_PER_WARP = 128
-_MOST_WARPS, _THREADS_PER_WARP = 16, 32
+LARGEST_TILE = 2048  # entries; more would not fit the registers
+_SMALL_TILE = 512  # for kernels that have programs to spare
+PATH_TILE = 32  # one warp, which needs no barrier to choose an edge
+_ENTRIES_PER_WARP, _MOST_WARPS = 128, 16
+_WAITING = 256  # entries whose work takes as long as a tile's wait for memory
+_POOLING = 2  # visits that take as long as adding up a tile's groups
+_LONGEST_RUN = 32  # edges of one weight that are worked on together
 
 
 class Tile(NamedTuple):
-    """What a program works on at once: a few edges each of some groups. Both are powers of two."""
+    """What a program works on at once: `width` edges each of some groups. Both are powers of two."""
 
     groups: int
     width: int
 
     @property
     def constants(self) -> dict[str, int]:
-        warps = min(max(self.groups * self.width // EDGES_PER_WARP, 1), _MOST_WARPS)
+        warps = min(max(self.groups * self.width // _ENTRIES_PER_WARP, 1), _MOST_WARPS)
         return {"GROUPS": self.groups, "WIDTH": self.width, "num_warps": warps}
 
-    def visits(self, sizes: Wide) -> int:
-        """How many tiles cover groups of these sizes."""
+    def cost(self, sizes: Wide) -> float:
+        """Of going through groups with so many edges. Each block of them takes as long as its largest."""
         largest = np.maximum.reduceat(sizes, np.arange(0, len(sizes), self.groups))
-        return int(np.ceil(largest / self.width).sum())
+        visits = np.ceil(largest / self.width) + _POOLING
+        return visits.sum() * (_WAITING + self.groups * self.width)
 
 
 def _power_of_two(least: int) -> int:
     return 1 << (int(least) - 1).bit_length()
 
 
-def _best_tile(*orders: Wide) -> Tile:
-    """The smallest of those that need the fewest visits, given the sizes of each order's groups."""
-    sides = [1 << bits for bits in range(LARGEST_TILE.bit_length())]
-    tiles = [Tile(groups, width) for groups in sides for width in sides if groups * width <= LARGEST_TILE]
-    return min(tiles, key=lambda tile: (sum(map(tile.visits, orders)), tile.groups * tile.width, tile.width))
+def _cheapest_tile(*orders: Wide, least_groups: int = 1) -> Tile:
+    """For some orders of the edges, each given by the sizes of its groups."""
+    largest = max(LARGEST_TILE, _power_of_two(least_groups))
+    sides = [1 << bits for bits in range(largest.bit_length())]
+    tiles = [Tile(groups, width) for groups in sides for width in sides if groups * width <= largest]
+    return min(
+        (tile for tile in tiles if tile.groups >= least_groups), key=lambda tile: sum(map(tile.cost, orders))
+    )
 
 
-def _whole_axis(length: int, most_others: int, elements: int) -> tuple[int, int]:
-    """The sides of a tile that takes in all of one axis."""
-    whole = _power_of_two(length)
-    return whole, min(_power_of_two(most_others), max(elements // whole, 1))
+def _tile_of_width(least: int, entries: int) -> Tile:
+    width = _power_of_two(least)
+    return Tile(max(entries // width, 1), width)
 
 
 class StepTables:
@@ -81,12 +88,11 @@ class StepTables:
         self.columns, self.num_edges = columns[order], len(order)
 
         by_source, by_target, by_state, by_weight = sizes
-        self.walk_tile = _best_tile(by_source, by_target)
-        self.leaf_tile = Tile(*_whole_axis(self.num_states, by_state.max(), LARGEST_TILE))
-        width = min(_power_of_two(by_weight.max()), _THREADS_PER_WARP)
-        self.weight_tile = Tile(min(_power_of_two(link.num_weights), 4 * EDGES_PER_WARP // width), width)
-        self.read_tile = Tile(*_whole_axis(self.num_states, LARGEST_TILE, 4 * EDGES_PER_WARP)[::-1])
-        self.path_tile = Tile(*_whole_axis(by_source.max(), LARGEST_TILE, _THREADS_PER_WARP)[::-1])
+        self.read_tile = _tile_of_width(self.num_states, _SMALL_TILE)
+        self.walk_tile = _cheapest_tile(by_source, by_target)
+        self.leaf_tile = _cheapest_tile(by_state, least_groups=self.num_states)
+        self.weight_tile = _tile_of_width(min(by_weight.max(), _LONGEST_RUN), _SMALL_TILE)
+        self.path_tile = _tile_of_width(by_source.max(), PATH_TILE)
         self.prepared: dict[Hashable, Any] = {}
 
 

@@ -108,6 +108,8 @@ class HiddenMarkovModel(nn.Module):
         positions = self.encode(sequences)
         is_unknown = positions == UNKNOWN
         states = self.posterior(positions).sample()[is_unknown]
+        if (states < 0).any():  # A GPU marks such rows instead of raising.
+            raise ValueError("the model has NaN logits")
         drawn, emissions = torch.empty_like(states), self.emissions.detach()
         for state, count in zip(*(each.tolist() for each in states.unique(return_counts=True)), strict=True):
             drawn[states == state] = emissions[state].multinomial(count, replacement=True)
