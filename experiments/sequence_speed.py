@@ -9,13 +9,10 @@ glibc keep freed memory; without them, page faults slow `pytorch-crf` down sever
 
 import argparse
 import statistics
-import tempfile
 from functools import cache, partial
-from pathlib import Path
 
 import torch
-from filelock import FileLock
-from timing import hardware, header, line, peak_megabytes, seconds
+from timing import alone, hardware, header, line, peak_megabytes, seconds
 from torchcrf import CRF
 
 import neurosym as ns
@@ -96,7 +93,7 @@ def main():
     print(hardware(device))
     if device == "cuda":
         warm_up(device)
-    with FileLock(Path(tempfile.gettempdir()) / "timing.lock"):
+    with alone():
         with_length(device)
         beside_the_peer(device)
 
