@@ -27,9 +27,9 @@ _forced: list[Backend] = []
 @cache
 def _backend(name: str) -> Backend:
     if name == "triton":
-        from neurosym.engine.gpu import sweep
+        from neurosym.engine.gpu import taped
 
-        return Levelwise(sweep)
+        return taped
     backends: dict[str, Backend] = {"numba": launch, "reference": Levelwise(reference), "portable": _PORTABLE}
     if name not in backends:
         raise ValueError(f"unknown backend {name!r}: choose numba, triton, reference or portable")
@@ -74,9 +74,14 @@ def _backend_for(circuit: AnyCircuit, factors: Factors) -> Backend:
 def _backend_on(template: Tensor) -> Backend:
     if template.is_cpu:
         return launch
-    # The Triton kernels add flows with atomics, in no fixed order.
-    fast = template.is_cuda and _has_triton() and not torch.are_deterministic_algorithms_enabled()
-    return _backend("triton" if fast else "reference")
+    return _backend("triton" if uses_triton(template) else "reference")
+
+
+def uses_triton(values: Tensor) -> bool:
+    """Whether passes over these values run in the GPU's kernels."""
+    if _forced:
+        return _forced[-1] is not _PORTABLE and _has_triton() and _forced[-1] is _backend("triton")
+    return values.is_cuda and _has_triton()
 
 
 _operator = partial(operator, is_plain=is_portable)
@@ -132,4 +137,10 @@ def drawn_states(circuit: AnyCircuit, factors: Factors, draws: int, nonce: Tenso
     row_axis=1,
 )
 def best_states(circuit: AnyCircuit, factors: Factors, k: int) -> tuple[Tensor, Tensor]:
-    return (_PORTABLE if is_portable() else ranking).best_states(circuit, factors, k)
+    if is_portable():
+        return _PORTABLE.best_states(circuit, factors, k)
+    if uses_triton(factors.template()):
+        from neurosym.engine.gpu import taped
+
+        return taped.best_states(circuit, factors, k)
+    return ranking.best_states(circuit, factors, k)

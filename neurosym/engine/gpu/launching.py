@@ -56,3 +56,11 @@ def processors(device: torch.device) -> int:
     if device.type != "cuda":
         return _INTERPRETED_PROCESSORS
     return torch.cuda.get_device_properties(device).multi_processor_count
+
+
+def scratch(size: int, dtype: torch.dtype, like: Tensor) -> Tensor:
+    """Memory that a kernel writes before it reads. Under deterministic algorithms, `empty` would fill it."""
+    if not torch.are_deterministic_algorithms_enabled():
+        return like.new_empty(size, dtype=dtype)
+    storage = torch.UntypedStorage(size * dtype.itemsize, device=like.device)
+    return like.new_empty(0, dtype=dtype).set_(storage)

@@ -1,210 +1,266 @@
-"""The passes in Triton.
+"""The kernel: factors in, every instruction, and the value and flows out, for each block of rows.
 
-A program works on a block of nodes for a block of rows. Consecutive narrow levels share one launch, in
-which each program walks all their nodes for its rows, with a barrier between levels. A wide level gets a
-launch of its own, spread over many programs, so that a small batch still fills the device.
+Slots are float64, so no result has to be checked on the host and repeated. Where no value can pass 1, rows
+first try plain numbers, which need no `exp` or `log`. Those whose root is too small go again in logarithms.
 """
 
-import contextlib
-from typing import Any
+from typing import NamedTuple
 
-import numpy as np
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from neurosym.engine.backend import on_device
-from neurosym.engine.levelwise import Pooling
-from neurosym.engine.schedule import Schedule
+from neurosym.engine.gpu.launching import unspecialized
+from neurosym.engine.gpu.slots import (
+    ABSENT,
+    FLOWS,
+    LOGIT_GRADIENTS,
+    LOGS,
+    PLAIN,
+    TAMED_LOGS,
+    Matrix,
+    Result,
+    Root,
+    places,
+    put_direction,
+    put_factors,
+    rule_out,
+    take_flows,
+)
+from neurosym.engine.gpu.taming import INFINITY, LARGEST
+from neurosym.engine.gpu.teams import Team, meet
 
-BLOCK_ELEMENTS = 512
-WIDE_BLOCKS = 8  # a level of more blocks than this repays a launch
-_PROGRAMS = 256  # enough to occupy every multiprocessor
-
-SUM, MAX, DRAW, AVERAGE, DOWN, DOWN_WITH_SOURCES = (tl.constexpr(step) for step in range(6))
-
-
-@triton.jit
-def _term(
-    table: tl.tensor, edges: tl.tensor, edge: tl.tensor, row: tl.tensor, rows: tl.tensor, mask: tl.tensor
-) -> tl.tensor:
-    """The sum of the table's entries for the three factors of each edge."""
-    total = tl.load(table + tl.load(edges + 3 * edge, mask, 0) * rows + row, mask, 0.0)
-    for side in tl.static_range(1, 3):
-        total += tl.load(table + tl.load(edges + 3 * edge + side, mask, 0) * rows + row, mask, 0.0)
-    return total
+#: What a sweep is for. All but the first keep a note beside each slot: its tangent, or else by how much
+#: its second edge outweighs its first.
+SUMS, TANGENTS, DRAWS, BEST = map(tl.constexpr, range(4))
+# Each underflow takes at most 1e-308 from the root, which is lost in rounding beside this.
+_SMALLEST_PLAIN = tl.constexpr(1e-280)
+ARRIVALS_APART = tl.constexpr(16)  # so that each team's counter has its own cache line
 
 
-@triton.jit
-def _reduce(
-    table: tl.tensor,
-    shares: tl.tensor,
-    noise: tl.tensor,
-    edges: tl.tensor,
-    place: tl.tensor,
-    first: tl.tensor,
-    arity: tl.tensor,
-    row: tl.tensor,
-    rows: tl.tensor,
-    STEP: tl.constexpr,
-) -> None:
-    """The upward step of a block of nodes. `arity` is 0 outside the level or the batch."""
-    widest = tl.max(arity)
-    zero = tl.zeros(arity.shape, table.dtype.element_ty)
-    top = zero - float("inf")
-    i = 0
-    while i < widest:
-        term = _term(table, edges, first + i, row, rows, i < arity)
-        top = tl.where((i < arity) & (term > top), term, top)
-        i += 1
-    shift = tl.where(top > -float("inf"), top, zero)
-    total = zero + 1
-    if STEP != MAX:
-        total = zero
-        i = 0
-        while i < widest:
-            term = _term(table, edges, first + i, row, rows, i < arity)
-            total += tl.exp(tl.where(i < arity, term - shift, -float("inf")))
-            i += 1
-        total = tl.maximum(total, 1.0)
-    threshold = zero
-    if STEP == DRAW:
-        threshold = total * tl.load(noise + place, arity > 0, 0.0)
-    passed = zero
-    i = 0
-    while i < widest:
-        term = _term(table, edges, first + i, row, rows, i < arity)
-        part = tl.exp(tl.where(i < arity, term - shift, -float("inf")))
-        if STEP == MAX:
-            part = tl.where(term == top, zero + 1, zero)
-        share = part / total
-        if STEP != SUM:
-            share = tl.where((passed <= threshold) & (threshold < passed + part), zero + 1, zero)
-        tl.store(shares + (first + i) * rows + row, share, i < arity)
-        passed += part
-        i += 1
-    tl.store(table + place, top + tl.log(total), arity > 0)
+class Code(NamedTuple):
+    slots: tl.tensor
+    count: tl.tensor
+    ends: tl.tensor
+    num_rounds: tl.tensor
+    first_result: tl.tensor
+    notes: tl.tensor  # how many slots further on a slot's note lies
+
+
+class Edge(NamedTuple):
+    """Slots or their values. Without weights, the last is not used."""
+
+    left: tl.tensor
+    right: tl.tensor
+    weight: tl.tensor
 
 
 @triton.jit
-def _follow(
-    table: tl.tensor,
-    shares: tl.tensor,
-    sources: tl.tensor,
-    edges: tl.tensor,
-    place: tl.tensor,
-    first: tl.tensor,
-    arity: tl.tensor,
-    row: tl.tensor,
-    rows: tl.tensor,
-    one: tl.tensor,
-    STEP: tl.constexpr,
-) -> None:
-    """The steps that read the shares: an average on the way up, or flow on the way down."""
-    widest = tl.max(arity)
-    value = tl.zeros(arity.shape, table.dtype.element_ty)
-    if STEP != AVERAGE:
-        value = tl.load(table + place, arity > 0, 0.0, volatile=True)  # Atomics bypass the L1 cache.
-    i = 0
-    while i < widest:
-        edge, mask = first + i, i < arity
-        share = tl.load(shares + edge * rows + row, mask, 0.0)
-        if STEP == AVERAGE:
-            value += share * _term(table, edges, edge, row, rows, mask)
-        else:
-            sent = value * share
-            if STEP == DOWN_WITH_SOURCES:
-                sent += tl.load(sources + edge * rows + row, mask, 0.0)
-            for side in tl.static_range(3):
-                receiver = tl.load(edges + 3 * edge + side, mask, 0)
-                wanted = mask & (sent != 0) & (receiver != one)  # Nearly every edge would contend for it.
-                tl.atomic_add(table + receiver * rows + row, sent, wanted, sem="relaxed")
-        i += 1
-    if STEP == AVERAGE:
-        tl.store(table + place, value, arity > 0)
+def _fetch(code: Code, at: tl.tensor, edge: tl.constexpr, WIDTH: tl.constexpr) -> Edge:
+    own = code.slots + edge * WIDTH * code.count + tl.minimum(at, code.count - 1)
+    left, right = tl.load(own), tl.load(own + code.count)
+    return Edge(left, right, tl.load(own + 2 * code.count) if WIDTH == 3 else right)
 
 
-@triton.jit(do_not_specialize=["first_inner", "rows", "first_level", "num_levels"])
-def sweep(
-    table: tl.tensor,
-    shares: tl.tensor,
-    extra: tl.tensor,
-    edges: tl.tensor,
-    starts: tl.tensor,
-    levels: tl.tensor,
-    first_inner: tl.tensor,
-    rows: tl.tensor,
-    first_level: tl.tensor,
-    num_levels: tl.tensor,
-    STEP: tl.constexpr,
-    NODES: tl.constexpr,
+@triton.jit
+def _read(
+    table: tl.tensor, edge: Edge, inside: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr
+) -> Edge:
+    left, right = tl.load(table + edge.left * ROWS, inside, 0), tl.load(table + edge.right * ROWS, inside, 0)
+    return Edge(left, right, tl.load(table + edge.weight * ROWS, inside, 0) if WIDTH == 3 else right)
+
+
+@triton.jit
+def _sum(values: Edge, WIDTH: tl.constexpr) -> tl.tensor:
+    return values.left + values.right + values.weight if WIDTH == 3 else values.left + values.right
+
+
+@triton.jit
+def _product(values: Edge, WIDTH: tl.constexpr) -> tl.tensor:
+    return values.left * values.right * values.weight if WIDTH == 3 else values.left * values.right
+
+
+@triton.jit
+def _execute(
+    team: Team,
+    code: Code,
+    form: tl.tensor,
+    AIM: tl.constexpr,
+    ROUNDING: tl.constexpr,
+    WIDTH: tl.constexpr,
+    LANES: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    """Run one step over some levels. Several levels need a grid of one program for each block of rows."""
-    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[None, :] + tl.zeros((NODES, ROWS), tl.int32)
-    done = 0
-    while done < num_levels:
-        level = first_level + done
-        if STEP >= DOWN:
-            level = first_level + num_levels - 1 - done
-        block = tl.load(levels + level) + tl.program_id(1) * NODES
-        end = tl.load(levels + level + 1)
-        while block < end:
-            node = block + tl.arange(0, NODES)[:, None] + tl.zeros((NODES, ROWS), tl.int32)
-            inside = (node < end) & (row < rows)
-            first = tl.load(starts + node, inside, 0)
-            arity = tl.load(starts + node + 1, inside, 0) - first
-            place = (first_inner + node) * rows + row
-            if STEP <= DRAW:
-                _reduce(table, shares, extra, edges, place, first, arity, row, rows, STEP)
+    """Blocks are flat here, or Triton would pass them through shared memory at every step."""
+    lane = tl.arange(0, LANES * ROWS) // ROWS
+    table = team.table + tl.arange(0, LANES * ROWS) % ROWS
+    notes = table + code.notes * ROWS
+    at, done = team.member * LANES, 0
+    end, next_end = tl.load(code.ends), tl.load(code.ends + 1)
+    first, second = _fetch(code, at + lane, 0, WIDTH), _fetch(code, at + lane, 1, WIDTH)
+    while done < code.num_rounds:
+        inside, target = at + lane < end, (code.first_result + at + lane) * ROWS
+        of_first, of_second = (
+            _read(table, first, inside, WIDTH, ROWS),
+            _read(table, second, inside, WIDTH, ROWS),
+        )
+        if AIM == TANGENTS:
+            first_tangent = _sum(_read(notes, first, inside, WIDTH, ROWS), WIDTH)
+            second_tangent = _sum(_read(notes, second, inside, WIDTH, ROWS), WIDTH)
+
+        # The next instructions do not depend on these values, so they load meanwhile.
+        ends_round = at + team.size * LANES >= end
+        at = tl.where(ends_round, end + team.member * LANES, at + team.size * LANES)
+        first, second = _fetch(code, at + lane, 0, WIDTH), _fetch(code, at + lane, 1, WIDTH)
+
+        if AIM == SUMS and form == PLAIN:
+            value = _product(of_first, WIDTH) + _product(of_second, WIDTH)
+        else:
+            x, y = _sum(of_first, WIDTH), _sum(of_second, WIDTH)
+            value = tl.maximum(x, y)
+            lead = tl.where(value > -INFINITY, y - x, -INFINITY)
+            if AIM != BEST:
+                odds = tl.exp(-tl.abs(lead.to(ROUNDING)))
+                value += tl.log(1 + odds)
+            if AIM == TANGENTS:
+                likelier = tl.where(lead > 0, second_tangent, first_tangent)
+                other = tl.where(lead > 0, first_tangent, second_tangent)
+                tl.store(notes + target, likelier + odds / (1 + odds) * (other - likelier), inside)
+            elif AIM != SUMS:
+                tl.store(notes + target, lead, inside)
+        tl.store(table + target, value, inside)
+        if ends_round:
+            done += 1
+            end, next_end = next_end, tl.load(code.ends + done + 1)
+            meet(team)
+
+
+@unspecialized
+def sweep(
+    log_values: tl.tensor,
+    tables: tl.tensor,
+    arrivals: tl.tensor,
+    slots: tl.tensor,
+    ends: tl.tensor,
+    derivatives: tl.tensor,
+    leaf_variables: tl.tensor,
+    leaf_states: tl.tensor,
+    count: tl.tensor,
+    num_rounds: tl.tensor,
+    root_slot: tl.tensor,
+    num_leaves: tl.tensor,
+    num_weights: tl.tensor,
+    rows: tl.tensor,
+    slots_a_row: tl.tensor,
+    first_form: tl.tensor,
+    leaves: tl.tensor,
+    leaves_stride: tl.tensor,
+    leaves_hold: tl.tensor,
+    weights: tl.tensor,
+    weights_stride: tl.tensor,
+    weights_hold: tl.tensor,
+    evidence: tl.tensor,
+    evidence_stride: tl.tensor,
+    evidence_holds: tl.tensor,
+    of_leaves: tl.tensor,
+    of_leaves_stride: tl.tensor,
+    of_leaves_hold: tl.tensor,
+    of_weights: tl.tensor,
+    of_weights_stride: tl.tensor,
+    of_weights_hold: tl.tensor,
+    scales: tl.tensor,
+    is_scaled: tl.tensor,
+    direction: tl.tensor,
+    AIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    LANES: tl.constexpr,
+    ROWS: tl.constexpr,
+    HAS_MEMBERS: tl.constexpr,
+) -> None:
+    """The grid is `(teams, members)`. A team takes every so many blocks of rows, in the same slots."""
+    ROUNDING: tl.constexpr = tl.float32 if AIM == DRAWS else log_values.dtype.element_ty
+    number, one = tl.program_id(0).to(tl.int64), num_leaves + num_weights
+    size = tl.num_programs(1) if HAS_MEMBERS else 1
+    team = Team(
+        tables + number * slots_a_row * ROWS, arrivals + number * ARRIVALS_APART, tl.program_id(1), size
+    )
+    flag = one + 2 + count
+    code = Code(slots, count, ends, num_rounds, one + 2, flag + 1)
+    gives_flows = (of_leaves_hold == FLOWS) | (of_leaves_hold == LOGIT_GRADIENTS)
+    gives_flows |= (of_weights_hold == FLOWS) | (of_weights_hold == LOGIT_GRADIENTS)
+
+    first_row = number * ROWS
+    while first_row < rows:
+        row = first_row + tl.arange(0, ROWS)[None, :]
+        is_pending, row = row < rows, tl.minimum(row, rows - 1)
+        own_leaves = Matrix(leaves + row * leaves_stride, leaves_hold, 0 * num_leaves, num_leaves)
+        own_weights = Matrix(weights + row * weights_stride, weights_hold, num_leaves, num_weights)
+        form = first_form
+        while form <= TAMED_LOGS:
+            zero = tl.where(form == PLAIN, 0, -INFINITY).to(tl.float64)
+            tl.store(places(team, one, ROWS), tl.where(form == PLAIN, 1, 0))
+            tl.store(places(team, one + 1, ROWS), zero)
+            tl.store(places(team, flag, ROWS), 0)
+            meet(team)
+            put_factors(team, own_leaves, form, flag, LANES, ROWS)
+            if WIDTH == 3:
+                put_factors(team, own_weights, form, flag, LANES, ROWS)
+            if AIM == TANGENTS:
+                put_direction(team, direction + row * one, one, code.notes, LANES, ROWS)
+            meet(team)
+            if evidence_holds != ABSENT:
+                known = evidence + row * evidence_stride
+                rule_out(team, known, leaf_variables, leaf_states, num_leaves, zero, LANES, ROWS)
+                meet(team)
+
+            _execute(team, code, form, AIM, ROUNDING, WIDTH, LANES, ROWS)
+
+            value = tl.load(places(team, root_slot, ROWS)) + tl.load(places(team, flag, ROWS))
+            if form == PLAIN:
+                log_value, divisor, goes_again = tl.log(value), 1 / value, value < _SMALLEST_PLAIN
             else:
-                _follow(table, shares, extra, edges, place, first, arity, row, rows, first_inner - 1, STEP)
-            block += tl.num_programs(1) * NODES
-        tl.debug_barrier()
-        done += 1
+                log_value, divisor = value, tl.where(value == -INFINITY, 0, value)
+                # Under a huge mask that has to be broken, the value is right but the flows are not.
+                may_tame = gives_flows & (form == LOGS) & (AIM == SUMS)
+                goes_again = tl.abs(divisor) > tl.where(may_tame, LARGEST, INFINITY)
+            if first_form == PLAIN:  # Rounding may end just above 1.
+                log_value = tl.where(log_value > 0, 0, log_value)
+            if (form != TAMED_LOGS) & (team.member == 0):
+                tl.store(log_values + row, log_value, is_pending)
 
-
-def _launches(schedule: Schedule, nodes: int, spread: int) -> list[tuple[int, int, int]]:
-    """First level, number of levels, and programs for each block of rows."""
-    if ("launches", nodes, spread) not in schedule.prepared:
-        launches: list[tuple[int, int, int]] = []
-        for level, blocks in enumerate((-(-np.diff(schedule.levels) // nodes)).tolist()):
-            programs = min(blocks, spread) if blocks > WIDE_BLOCKS else 1
-            if programs == 1 and launches and launches[-1][2] == 1:
-                launches[-1] = (launches[-1][0], launches[-1][1] + 1, 1)
-            else:
-                launches.append((level, 1, programs))
-        schedule.prepared["launches", nodes, spread] = launches
-    return schedule.prepared["launches", nodes, spread]
-
-
-def _run(step: Any, schedule: Schedule, table: Tensor, shares: Tensor, extra: Tensor | None = None) -> None:
-    rows = table.shape[1]
-    # Eight rows fill a memory sector; more would leave too few programs for most batches.
-    block_rows = min(triton.next_power_of_2(rows), 8 if rows < 32 * _PROGRAMS else 32)
-    nodes, row_blocks = BLOCK_ELEMENTS // block_rows, triton.cdiv(rows, block_rows)
-    launches = _launches(schedule, nodes, triton.cdiv(8 * _PROGRAMS, row_blocks))
-    arrays = [on_device(schedule, name, table.device) for name in ("edges", "starts", "levels")]
-    extra = table if extra is None else extra
-    with torch.cuda.device(table.device) if table.is_cuda else contextlib.nullcontext():
-        for first, count, programs in launches if step.value < DOWN.value else reversed(launches):
-            sweep[row_blocks, programs](
-                table, shares, extra, *arrays, schedule.one + 1, rows, first, count,
-                STEP=step.value, NODES=nodes, ROWS=block_rows, num_warps=8,
-            )  # fmt: skip
-
-
-def upward(schedule: Schedule, values: Tensor, pooling: Pooling) -> Tensor:
-    shares = values.new_empty(len(schedule.edges), values.shape[1])
-    noise = torch.rand_like(values) if pooling == "draw" else None
-    _run({"sum": SUM, "max": MAX, "draw": DRAW}[pooling], schedule, values, shares, noise)
-    return shares
-
-
-def average(schedule: Schedule, shares: Tensor, tangents: Tensor) -> None:
-    _run(AVERAGE, schedule, tangents, shares)
-
-
-def downward(schedule: Schedule, shares: Tensor, flows: Tensor, sources: Tensor | None) -> None:
-    _run(DOWN if sources is None else DOWN_WITH_SOURCES, schedule, flows, shares, sources)
+            if AIM <= TANGENTS:
+                scale = tl.load(scales + row, row < rows * is_scaled, 1).to(tl.float64)
+                if AIM == TANGENTS:
+                    scale -= tl.load(places(team, code.notes + root_slot, ROWS))
+                root = Root(divisor, scale, is_pending & ~goes_again)
+                for_leaves = Result(of_leaves + row * of_leaves_stride, of_leaves_hold, of_leaves, False)
+                take_flows(
+                    team,
+                    own_leaves,
+                    for_leaves,
+                    derivatives,
+                    root,
+                    form,
+                    code.notes,
+                    AIM == TANGENTS,
+                    LANES,
+                    ROWS,
+                )
+                if WIDTH == 3:
+                    own, total = of_weights + row * of_weights_stride, of_weights + number * of_weights_stride
+                    for_weights = Result(own, of_weights_hold, total, (is_scaled != 0) & (AIM == SUMS))
+                    take_flows(
+                        team,
+                        own_weights,
+                        for_weights,
+                        derivatives,
+                        root,
+                        form,
+                        code.notes,
+                        AIM == TANGENTS,
+                        LANES,
+                        ROWS,
+                    )
+            is_pending &= goes_again
+            form = tl.where(tl.max(is_pending.to(tl.int32)) > 0, form + 1, TAMED_LOGS + 1)
+            meet(team)
+        first_row += tl.num_programs(0) * ROWS

@@ -1,0 +1,42 @@
+"""How a batch is spread over the device."""
+
+from typing import NamedTuple
+
+from neurosym.engine.gpu.instructions import Instructions
+
+WORKSPACE_SLOTS = 1 << 27  # 1 GiB. A single row may take more.
+_THREADS_A_PROCESSOR = 1024
+_THREADS = (256, 1024)
+#: Nanoseconds that a processor needs for an instruction, by the rows in its block.
+_INSTRUCTION_COST = {1: 1.5, 4: 2.5, 16: 5.0}
+_ROUND_COST = 350
+_MEETING_COST = 1500  # for each round, in a team of several members
+
+
+class Tiling(NamedTuple):
+    rows: int  # in a block
+    lanes: int  # instructions that a program does at once
+    warps: int
+    teams: int
+    members: int
+
+
+def tiling_for(code: Instructions, rows: int, slots_a_row: int, processors: int, keep: bool) -> Tiling:
+    """The quickest by a rough model. To `keep` the slots of all rows, each block needs its own team."""
+    options = []
+    for block, instruction_cost in _INSTRUCTION_COST.items():
+        blocks, room = -(-rows // block), WORKSPACE_SLOTS // (block * slots_a_row)
+        if block > 1 and (not room or (keep and blocks > room)):
+            continue
+        work = code.count * instruction_cost
+        for threads in _THREADS:
+            resident = _THREADS_A_PROCESSOR // threads * processors
+            teams = blocks if keep else max(1, min(blocks, room, resident))
+            for members in {1, max(1, processors // teams)}:
+                steps = code.num_rounds + code.count * block / (threads * members)
+                latency = steps * _ROUND_COST + code.num_rounds * _MEETING_COST * (members > 1)
+                sharing = -(-min(teams, resident) // processors)
+                turns = -(-blocks // min(teams, resident))
+                cost = turns * max(latency, sharing * work / members)
+                options.append((cost, Tiling(block, threads // block, threads // 32, teams, members)))
+    return min(options)[1]

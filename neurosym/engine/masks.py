@@ -1,0 +1,5 @@
+"""The sizes at which logits are taken for masks, such as -1e38, and scaled down to fit float64."""
+
+UNCHANGED = 2e9  # Masks of up to this size fit float64 as they are.
+LARGEST = 1e12  # Thousands of these still leave float64 some digits after the point.
+NEVER = 1000  # nats by which an outcome is too unlikely ever to be drawn
