@@ -82,7 +82,7 @@ class Variables:
 
     def frame(self, y: Values) -> "DataFrame":
         """A DataFrame of the states in `y`, `(..., outputs)` flattened."""
-        return self.output_columns.frame(self.labels(y, "y"))
+        return self.output_columns.frame(self.output_columns.checked(self.labels(y, "y").cpu(), "y"))
 
     def labels(self, y: Values, what: str, partial: bool = False) -> "Tensor":
         """Checked positions `(..., outputs)` as floats, with NaN for unknown."""

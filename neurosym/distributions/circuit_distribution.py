@@ -13,7 +13,7 @@ from neurosym.circuit import AnyCircuit
 from neurosym.distributions import precision
 from neurosym.distributions.encoding import Encoding
 from neurosym.distributions.parameters import Parameters
-from neurosym.distributions.solutions import require_solution
+from neurosym.distributions.solutions import require_solution, states_if_any
 from neurosym.errors import IntractableError
 from neurosym.frames import Values
 from neurosym.tensors import broadcast, inspectable, is_traced, same_shape
@@ -43,7 +43,8 @@ class CircuitDistribution(Distribution):
     """`p(y)` in proportion to a circuit's value at `y`, for each row of a batch.
 
     Values are positions of states `(..., *batch, outputs)`, or come by name in a dict or DataFrame.
-    A row without any state has `log_prob` of `-inf` and no gradient, and asking for its states raises.
+    A row without any state has `log_prob` of `-inf` and no gradient, and asking for its states raises;
+    on a GPU they are all -1 instead.
     """
 
     _stand_in: Tensor | None = None  # the size of the finite values that replace infinities
@@ -140,7 +141,7 @@ class CircuitDistribution(Distribution):
     def topk(self, k: int) -> tuple[Tensor, Tensor]:
         """The best states `(k, *batch, outputs)` and their log-probabilities, without gradients.
 
-        `k` shrinks to the most states that any row has. Other rows repeat their best one with `-inf`.
+        A row with fewer repeats its best one with `-inf`. On the CPU, `k` shrinks to the most that a row has.
         """
         self.require_determinism("topk")
         if k < 1:
@@ -152,7 +153,7 @@ class CircuitDistribution(Distribution):
         if finite._stand_in is not None:  # A state that needs one more infinity has probability zero.
             log_probs = log_probs.masked_fill(log_probs < -finite._stand_in[..., 0] / 2, -math.inf)
         log_probs = log_probs.to(self._like)
-        if not is_traced() and log_probs.numel():
+        if not (is_traced() or log_probs.is_cuda) and log_probs.numel():
             k = int((log_probs > -math.inf).sum(0).max())
         return values[:k], log_probs[:k]
 
@@ -270,7 +271,7 @@ class CircuitDistribution(Distribution):
         """States `(..., rows, variables)` as users' values, once each row is known to have one."""
         if len(self.batch_shape) != 1:
             states = states.view(*states.shape[:-2], *self.batch_shape, states.shape[-1])
-        states = require_solution(states, log_value)
+        states = (require_solution if self.encoding.has_reals else states_if_any)(states, log_value)
         if states.dtype != self._like.dtype:
             states = states.to(self._like.dtype)
         return self.encoding.values(states, self.parameters.factors.evidence, draw)

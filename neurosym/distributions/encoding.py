@@ -63,6 +63,8 @@ class Encoding:
 class Outputs(Encoding):
     """A network's outputs: a sigmoid for each Boolean, and a softmax for each other variable."""
 
+    takes_logits = False  # whether the engine is given the logits as they are
+
     def __init__(
         self, variables: Variables, support: AnyCircuit | None = None, classes: int | None = None
     ) -> None:
@@ -70,7 +72,7 @@ class Outputs(Encoding):
         self.variables, self.support, self.classes = variables, support, classes
         self.softmaxes = _softmaxes(variables.output_columns)
         self._inputs = _softmaxes(variables.input_columns)
-        self._takes_logits = self.softmaxes.all_sigmoids and all(c.states == 2 for c, _ in self._inputs.runs)
+        self.takes_logits = self.softmaxes.all_sigmoids and all(c.states == 2 for c, _ in self._inputs.runs)
 
     @classmethod
     def of(cls, constraint: Constraint, classes: Classes | None = None) -> "Outputs":
@@ -98,7 +100,7 @@ class Outputs(Encoding):
 
     def independent(self, logits: Tensor, inputs: Tensor | None) -> engine.Factors:
         """The leaves of outputs that are drawn from flat `logits`, and of inputs that are certain."""
-        if not self._takes_logits:
+        if not self.takes_logits:
             leaves = self.with_inputs(self.softmaxes.log_values(logits), inputs)
             return engine.Factors(leaves, None, None, _NORMALIZED_LOGS)
         leaves = logits if inputs is None else side_by_side(logits, (inputs.to(logits) - 0.5) * math.inf)

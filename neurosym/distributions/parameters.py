@@ -72,11 +72,13 @@ class Parameters(NamedTuple):
                 return self, None
             return Parameters(self.factors.each(lambda matrix: matrix.detach()), mixing), None
         assert self.origin is not None
-        logits = precision.tamed(self.origin.logits.detach())
-        size = precision.stand_in(logits)
-        if mixing is not None:  # Components are compared, so they need the same size.
-            mixing = precision.tamed(mixing)
-            size = size.amax(-2, keepdim=True) + precision.stand_in(mixing).unsqueeze(-1)
-            mixing = mixing.maximum(-size[..., 0])
-        factors = self._remade(logits.clamp(-size, size), mixing).factors
+        if mixing is None:
+            logits, size = precision.finite(self.origin.logits)
+        else:  # Components are compared, so they need the same size.
+            logits, mixing = precision.tamed(self.origin.logits.detach()), precision.tamed(mixing)
+            size = precision.stand_in(logits).amax(-2, keepdim=True) + precision.stand_in(mixing).unsqueeze(
+                -1
+            )
+            logits, mixing = logits.clamp(-size, size), mixing.maximum(-size[..., 0])
+        factors = self._remade(logits, mixing).factors
         return Parameters(factors.each(lambda matrix: matrix.detach()), mixing), size

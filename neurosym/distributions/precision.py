@@ -9,19 +9,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from neurosym import engine
+from neurosym.engine.masks import LARGEST, NEVER, UNCHANGED
 from neurosym.tensors import is_traced
 
 ABSORBING = 1e5  # From here on, a log-value in float32 is too coarse to tell ordinary logits apart.
 _CANCELLING = 100  # A difference this much smaller than its terms has lost two of float32's seven digits.
-_UNCHANGED = 2e9  # Masks of up to this size fit float64 as they are.
-_LARGEST = 1e12  # Thousands of these still leave float64 some digits after the point.
-_NEVER = 1000  # nats by which an outcome is too unlikely ever to be drawn
 
 
 def absorbs(log_values: Tensor) -> bool:
     """Whether some finite log-value is too large to trust. They must be `inspectable`."""
     sizes = np.abs(log_values.detach().numpy())
-    limit = ABSORBING if sizes.dtype == np.float32 else _LARGEST
+    limit = ABSORBING if sizes.dtype == np.float32 else LARGEST
     return bool(sizes.max(initial=0) > limit and (sizes[sizes < math.inf] > limit).any())
 
 
@@ -37,8 +36,8 @@ def cancels(terms: Tensor, differences: Tensor) -> bool:
 
 
 def is_moderate(values: Tensor) -> bool:
-    """Whether all are finite and small. It waits for the device, and while torch traces it says no."""
-    if is_traced():
+    """Whether all are finite and small. On a GPU, and while torch traces, it says no without looking."""
+    if is_traced() or values.is_cuda:
         return False
     if values.is_cpu:
         return bool(np.abs(values.detach().numpy()).max(initial=0) < ABSORBING)
@@ -52,14 +51,33 @@ def doubled(values: Tensor) -> Tensor:
 
 def tamed(logits: Tensor) -> Tensor:
     """In float64, with masks such as -1e38 scaled down in each row so that they still decide."""
+    if _is_one_launch(logits):
+        from neurosym.engine.gpu import taming
+
+        return taming.tamed(logits)
     logits = doubled(logits)
     plain = logits.detach()
-    excess = (plain.abs() - _UNCHANGED).nan_to_num(0, 0).clamp(min=0)
-    scale = (_LARGEST / excess.amax(-1, keepdim=True)).clamp(max=1)
-    smaller = plain.sign() * (_UNCHANGED + scale * excess)
+    excess = (plain.abs() - UNCHANGED).nan_to_num(0, 0).clamp(min=0)
+    scale = (LARGEST / excess.amax(-1, keepdim=True)).clamp(max=1)
+    smaller = plain.sign() * (UNCHANGED + scale * excess)
     return torch.where(excess > 0, smaller + (logits - plain), logits)
 
 
 def stand_in(logits: Tensor) -> Tensor:
     """For each row of tamed `(..., entries)`, a size for infinities that outweighs all else, `(..., 1)`."""
-    return 4 * logits.nan_to_num(0, 0, 0).abs().sum(-1, keepdim=True) + _NEVER
+    return 4 * logits.nan_to_num(0, 0, 0).abs().sum(-1, keepdim=True) + NEVER
+
+
+def finite(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """Tamed logits without gradients, whose infinities have the size `stand_in`; and that size."""
+    if _is_one_launch(logits):
+        from neurosym.engine.gpu import taming
+
+        return taming.finite(logits)
+    logits = tamed(logits.detach())
+    size = stand_in(logits)
+    return logits.clamp(-size, size), size
+
+
+def _is_one_launch(logits: Tensor) -> bool:
+    return not is_traced() and engine.uses_triton(logits)

@@ -10,7 +10,7 @@ from neurosym.engine.dispatch import is_portable
 from neurosym.errors import UnsatisfiableError
 from neurosym.tensors import is_traced
 
-NO_STATE = -1  # in a graph of standard operators, which cannot raise
+NO_STATE = -1  # where an error cannot be raised: on a GPU, and in a graph of standard operators
 
 
 def _check(log_value: Tensor) -> None:
@@ -42,5 +42,14 @@ def require_solution(states: Tensor, log_value: Tensor) -> Tensor:
         _check(log_value)
         return states
     if is_exporting() and is_portable():
-        return states.where(log_value.isfinite().unsqueeze(-1), NO_STATE)
+        return _marked(states, log_value)
     return _checked_copy(states, log_value)
+
+
+def states_if_any(states: Tensor, log_value: Tensor) -> Tensor:
+    """The same, but a GPU is not kept waiting: there, such a row gets `NO_STATE`."""
+    return _marked(states, log_value) if states.is_cuda else require_solution(states, log_value)
+
+
+def _marked(states: Tensor, log_value: Tensor) -> Tensor:
+    return states.where(log_value.unsqueeze(-1) > -math.inf, NO_STATE)

@@ -20,7 +20,7 @@ from neurosym.distributions.circuit_distribution import CircuitDistribution
 from neurosym.distributions.encoding import Outputs
 from neurosym.distributions.parameters import Parameters
 from neurosym.distributions.softmaxes import bounded
-from neurosym.distributions.solutions import require_solution
+from neurosym.distributions.solutions import states_if_any
 from neurosym.engine.backend import log_sigmoid
 from neurosym.engine.constants import computed, is_exporting
 from neurosym.engine.dispatch import is_portable
@@ -145,11 +145,17 @@ class TaxonomyDistribution(CircuitDistribution):
 
     def log_prob(self, value: Values) -> Tensor:
         labels = self.variables.labels(value, "the value").to(self.logits)
-        if not is_traced() and labels.sum().isnan():
+        if self._may_lack(labels):
             return super().log_prob(labels)
         free = self.ancestry.over_parents(1 - labels) == 0
         of_choices = log_sigmoid(self.logits * (2 * labels - 1))
         return (of_choices * free).sum(-1).masked_fill((labels > free).any(-1), -math.inf)
+
+    def _may_lack(self, labels: Tensor) -> bool:
+        """Unknown labels need the circuit. A GPU is not asked: it gets the circuit if there is one."""
+        if is_traced():
+            return False
+        return self.has_exact_mode if labels.is_cuda else bool(labels.sum().isnan())
 
     def scores(self, candidates: Tensor) -> Tensor:
         return self.log_prob(candidates)
@@ -164,14 +170,15 @@ class TaxonomyDistribution(CircuitDistribution):
         return -(reached * (log_on.exp() * log_on + log_off.exp() * log_off)).sum(-1)
 
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:  # type: ignore[override]
-        chances = require_solution(self.logits.detach(), self.logits.detach().sum(-1)).sigmoid()
-        return self._closed(chances.expand(*sample_shape, *chances.shape).bernoulli() > 0)
+        logits = self.logits.detach()
+        chances = logits.sigmoid().nan_to_num(0).expand(*sample_shape, *logits.shape)
+        return states_if_any(self._closed(chances.bernoulli() > 0), logits.sum(-1))
 
     def _searched_states(self) -> Tensor:
         """Cuts of the marginals at several thresholds. All are valid."""
         mean = self.mean.detach()
         cuts = torch.stack([self._closed(mean > threshold) for threshold in _THRESHOLDS])
-        return require_solution(cuts, self.logits.detach().sum(-1))
+        return states_if_any(cuts, self.logits.detach().sum(-1))
 
     def _closed(self, wanted: Tensor) -> Tensor:
         """The wanted labels whose ancestors are all wanted too."""

@@ -12,7 +12,7 @@ from neurosym.engine.backend import (
     on_device,
     ruled_out,
 )
-from neurosym.engine.dispatch import use_backend
+from neurosym.engine.dispatch import use_backend, uses_triton
 from neurosym.engine.passes import (
     best_state,
     best_states,
@@ -42,4 +42,5 @@ __all__ = [
     "ruled_out",
     "total_flows",
     "use_backend",
+    "uses_triton",
 ]

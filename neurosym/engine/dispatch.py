@@ -21,7 +21,7 @@ from neurosym.engine.portable import Portable
 from neurosym.engine.stepwise import Stepwise
 
 _PORTABLE = Portable()
-_forced: list[Backend] = []
+_forced: list[str] = []
 
 
 @cache
@@ -42,7 +42,8 @@ def use_backend(name: str) -> Iterator[None]:
 
     So do dense circuits and chains, unless they have too many edges for it.
     """
-    _forced.append(_backend(name))
+    _backend(name)
+    _forced.append(name)
     try:
         yield
     finally:
@@ -56,7 +57,7 @@ def _has_triton() -> bool:
 
 def is_portable() -> bool:
     """Whether passes are made of standard operators, as they must be for ONNX."""
-    if _forced and _forced[-1] is _PORTABLE:
+    if _forced and _forced[-1] == "portable":
         return True
     return is_exporting() and torch.onnx.is_in_onnx_export()
 
@@ -64,7 +65,7 @@ def is_portable() -> bool:
 def _backend_for(circuit: AnyCircuit, factors: Factors) -> Backend:
     if is_portable():
         return _PORTABLE
-    backend = _forced[-1] if _forced else _backend_on(factors.template())
+    backend = _backend(_forced[-1]) if _forced else _backend_on(factors.template())
     edge_by_edge = isinstance(circuit, Circuit) or (_forced and circuit.size <= MAX_SIZE)
     if edge_by_edge:
         return backend
@@ -78,10 +79,8 @@ def _backend_on(template: Tensor) -> Backend:
 
 
 def uses_triton(values: Tensor) -> bool:
-    """Whether passes over these values run in the GPU's kernels."""
-    if _forced:
-        return _forced[-1] is not _PORTABLE and _has_triton() and _forced[-1] is _backend("triton")
-    return values.is_cuda and _has_triton()
+    """Whether passes over these values run in the GPU's kernels, which keep float64 inside."""
+    return _forced[-1] == "triton" if _forced else values.is_cuda and _has_triton()
 
 
 _operator = partial(operator, is_plain=is_portable)

@@ -13,6 +13,7 @@ from neurosym.columns import Heads
 from neurosym.distributions import precision
 from neurosym.distributions.encoding import Outputs
 from neurosym.distributions.sequence import Positions
+from neurosym.engine.constants import is_exporting
 from neurosym.engine.passes import Context, last_derivative
 from neurosym.frames import Values
 from neurosym.logic.automata.automaton import Automaton
@@ -85,10 +86,10 @@ class _ConstraintLoss(nn.Module):
             inputs = encoding.variables.known_inputs(given, outputs, mask)
         if self.from_probabilities:
             losses = self._of_probabilities(encoding, outputs, inputs)
-        elif inspectable(outputs):
+        elif inspectable(outputs) and not engine.uses_triton(outputs):
             losses = self._corrected(self._of_logits(encoding, outputs, inputs), encoding, outputs, inputs)
-        else:  # Without a look at the losses, any row may need float64.
-            losses = self._in_float64(encoding, precision.doubled(outputs), inputs).to(outputs)
+        else:
+            losses = self._unseen(encoding, outputs, inputs)
         if weight is not None:
             weight = _per_row(weight, losses.shape, "weight")
             losses = losses.where(weight != 0, 0) * weight
@@ -120,6 +121,10 @@ class _ConstraintLoss(nn.Module):
 
     def _in_float64(self, encoding: Outputs, logits: Tensor, inputs: Tensor | None) -> Tensor:
         return _non_negative(self._of_logits(encoding, logits, None if inputs is None else inputs.to(logits)))
+
+    def _unseen(self, encoding: Outputs, logits: Tensor, inputs: Tensor | None) -> Tensor:
+        """Without a look at the losses, any row may need float64."""
+        raise NotImplementedError
 
     def _corrected(self, losses: Tensor, encoding: Outputs, logits: Tensor, inputs: Tensor | None) -> Tensor:
         """Rows whose loss is too near zero for float32, or comes from a broken mask, are done again."""
@@ -173,6 +178,11 @@ class SemanticLoss(_ConstraintLoss):
     def _of_rows(self, circuit: AnyCircuit, factors: engine.Factors) -> Tensor:
         return -engine.log_value(circuit, factors)
 
+    def _unseen(self, encoding: Outputs, logits: Tensor, inputs: Tensor | None) -> Tensor:
+        if encoding.takes_logits and engine.uses_triton(logits) and not is_exporting():
+            return self._of_logits(encoding, logits, inputs)
+        return self._in_float64(encoding, precision.doubled(logits), inputs).to(logits)
+
 
 class EntropyLoss(_ConstraintLoss):
     """The entropy of independent outputs given the constraint (Ahmed et al., UAI 2022).
@@ -185,6 +195,9 @@ class EntropyLoss(_ConstraintLoss):
         if inspectable(total) and precision.cancels(total, entropy):
             return engine.choice_entropy(circuit, factors.each(precision.tamed))[1].to(entropy)
         return entropy
+
+    def _unseen(self, encoding: Outputs, logits: Tensor, inputs: Tensor | None) -> Tensor:
+        return self._in_float64(encoding, precision.tamed(logits), inputs).to(logits)
 
 
 class ApproximateSemanticLoss(nn.Module):

@@ -12,7 +12,7 @@ from neurosym.distributions.encoding import Encoding
 from neurosym.frames import Values
 from neurosym.pc.reals import correlated, singles
 from neurosym.pc.reals.leaves import Group, Leaves
-from neurosym.tensors import widen
+from neurosym.tensors import is_traced, widen
 from neurosym.variables import Variables
 
 _ELEMENTS_AT_ONCE = 1 << 22
@@ -36,10 +36,14 @@ class StateValues(Encoding):
         return states
 
     def mean(self, leaves: Tensor, evidence: Tensor | None) -> Tensor:
-        zeros = leaves.new_zeros(*leaves.shape[:-1], self.circuit.num_variables)
-        owners = self._array("leaf_variables", leaves).long()
-        positions = self._array("leaf_states", leaves)
-        return _unless_known(zeros.index_add(-1, owners, leaves * positions), evidence)
+        terms = (leaves * self._array("leaf_states", leaves)).reshape(-1, self.circuit.one)
+        if leaves.is_cuda and not is_traced():  # `index_add` would add in no fixed order.
+            lengths = self._array("cardinalities", leaves)
+            means = torch.segment_reduce(terms.T, "sum", lengths=lengths, unsafe=True).T
+        else:
+            zeros = terms.new_zeros(terms.shape[0], self.circuit.num_variables)
+            means = zeros.index_add(1, self._array("leaf_variables", leaves).long(), terms)
+        return _unless_known(means.reshape(*leaves.shape[:-1], self.circuit.num_variables), evidence)
 
 
 class RealValues(StateValues):

@@ -62,9 +62,7 @@ def _fetch(code: Code, at: tl.tensor, edge: tl.constexpr, WIDTH: tl.constexpr) -
 
 
 @triton.jit
-def _read(
-    table: tl.tensor, edge: Edge, inside: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr
-) -> Edge:
+def _read(table: tl.tensor, edge: Edge, inside: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr) -> Edge:
     left, right = tl.load(table + edge.left * ROWS, inside, 0), tl.load(table + edge.right * ROWS, inside, 0)
     return Edge(left, right, tl.load(table + edge.weight * ROWS, inside, 0) if WIDTH == 3 else right)
 

@@ -60,7 +60,9 @@ def _look(
     node = tl.load(nodes, inside, map.first_result)
     first = map.slots + node - map.first_result
     second = first + WIDTH * map.count
-    children = Children(tl.load(first), tl.load(first + map.count), tl.load(second), tl.load(second + map.count))
+    children = Children(
+        tl.load(first), tl.load(first + map.count), tl.load(second), tl.load(second + map.count)
+    )
     return tl.load(leads + node * ROWS), children
 
 
