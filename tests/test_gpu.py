@@ -1,4 +1,4 @@
-"""The GPU's kernels for circuits: in Triton's interpreter, compiled for an H100, and on a GPU if there is one."""
+"""The GPU's kernels for circuits: interpreted, compiled for an H100, and on a GPU if there is one."""
 
 import copy
 import math

@@ -3,7 +3,6 @@
 The way down is a second tape, in which each node gathers from its parents: ONNX Runtime scatters slowly.
 """
 
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +11,7 @@ from neurosym.circuit import AnyCircuit
 from neurosym.circuit.circuit import Indices
 from neurosym.engine.constants import original_builtins
 from neurosym.engine.gathering import Sums, sums_of
+from neurosym.engine.pairing import Pairs, pairs_of
 from neurosym.engine.schedule import schedule_of, slots_of
 
 # What a step costs beside its nodes, counted in nodes, in ONNX Runtime with a few rows.
@@ -46,14 +46,6 @@ class Tapes(NamedTuple):
     to_variables: Sums  # from the leaves
 
 
-class _Pairs(NamedTuple):
-    """Nodes of two edges, numbered after the factors and the constants 1 and 0."""
-
-    edges: Indices  # (nodes, 2, 3)
-    rounds: Indices  # how many nodes in a row do not depend on one another
-    numbers: Indices  # which of them, from 0, each of the original inner nodes is
-
-
 def tapes_of(circuit: AnyCircuit) -> Tapes:
     if "tapes" not in circuit.prepared:
         with original_builtins():
@@ -63,15 +55,15 @@ def tapes_of(circuit: AnyCircuit) -> Tapes:
 
 def _tapes(circuit: AnyCircuit) -> Tapes:
     schedule = schedule_of(circuit)
-    pairs = _pairs(schedule.edges, schedule.starts, schedule.levels, schedule.one)
+    pairs = pairs_of(schedule.edges, schedule.starts, schedule.one)
     up, places = _packed(pairs, schedule.one)
     width, num_edges = up.targets.shape[1], 2 * up.targets.size
     edge_places = (places + places // width * width)[:, None] + [0, width]
 
-    backwards = _reversed(pairs, schedule.one, edge_places, num_edges)
-    down, down_places = _packed(backwards, 2 * num_edges)
+    backwards, down_one = _reversed(pairs, schedule.one, edge_places, num_edges), 2 * num_edges
+    down, down_places = _packed(backwards, down_one)
     reached = np.zeros(up.targets.size, np.int32)
-    reached[places] = down_places[backwards.numbers[::-1]]
+    reached[places] = down_places[backwards.numbers[:down_one:-1] - down_one - 2]
 
     def to_factors(first: int, end: int) -> Sums:
         nodes, edges, sides = np.nonzero((first <= pairs.edges) & (pairs.edges < end))
@@ -86,27 +78,7 @@ def _tapes(circuit: AnyCircuit) -> Tapes:
     return Tapes(up, down, reached.reshape(up.targets.shape), to_leaves, to_weights, to_variables)
 
 
-def _pairs(all_edges: Indices, starts: Indices, levels: Indices, one: int) -> _Pairs:
-    """From a `Schedule`'s fields. Wide nodes become trees, which halve their edges in each round."""
-    zero = one + 1
-    numbers, rounds, count = np.arange(one + len(starts), dtype=np.int32), [], zero + 1
-    for first, end in pairwise(levels):
-        edges = numbers[all_edges[starts[first] : starts[end]]]
-        nodes, arities = one + 1 + np.arange(first, end), np.diff(starts[first : end + 1])
-        while len(nodes):
-            evened = np.insert(edges, arities.cumsum()[arities % 2 == 1], [one, one, zero], 0)
-            rounds.append(evened.reshape(-1, 2, 3))
-            arities = (arities + 1) // 2
-            made, is_done = count + np.arange(arities.sum(), dtype=np.int32), arities == 1
-            numbers[nodes[is_done]] = made[is_done.repeat(arities)]
-            partial_sums = made[~is_done.repeat(arities)]
-            edges = np.pad(partial_sums[:, None], [(0, 0), (0, 2)], constant_values=one)
-            nodes, arities, count = nodes[~is_done], arities[~is_done], count + len(made)
-    sizes = np.array([len(each) for each in rounds], np.int32)
-    return _Pairs(np.concatenate(rounds), sizes, numbers[one + 1 :] - zero - 1)
-
-
-def _reversed(pairs: _Pairs, old_one: int, edge_places: Indices, num_edges: int) -> _Pairs:
+def _reversed(pairs: Pairs, old_one: int, edge_places: Indices, num_edges: int) -> Pairs:
     """The same nodes from the last, with an edge from each parent. The root has one from the constant 1."""
     count, one = len(pairs.edges), 2 * num_edges
     parents, edges, sides = np.nonzero(pairs.edges > old_one + 1)
@@ -115,10 +87,10 @@ def _reversed(pairs: _Pairs, old_one: int, edge_places: Indices, num_edges: int)
     turned[1:, 0], turned[1:, 2] = one + count - parents, sides * num_edges + edge_places[parents, edges]
     turned[1:] = turned[1:][np.argsort(children, kind="stable")]
     starts = np.append(0, np.bincount(np.append(0, children)).cumsum())
-    return _pairs(turned, starts, np.append(0, pairs.rounds[::-1].cumsum()), one)
+    return pairs_of(turned, starts, one)
 
 
-def _packed(pairs: _Pairs, one: int) -> tuple[Tape, Indices]:
+def _packed(pairs: Pairs, one: int) -> tuple[Tape, Indices]:
     """The tape, and each node's place in its steps."""
     edges, rounds, zero = pairs.edges, pairs.rounds, one + 1
     slots, num_slots = slots_of(2 * np.arange(len(edges) + 1, dtype=np.int32), edges.reshape(-1, 3), zero)
