@@ -214,9 +214,11 @@ class Backend(Protocol):
         """
 
 
-def mean_log_from_flows(backend: Backend, circuit: AnyCircuit, factors: Factors) -> tuple[Tensor, Tensor]:
+def mean_log_from_flows(
+    flows: Callable[..., Flows], circuit: AnyCircuit, factors: Factors
+) -> tuple[Tensor, Tensor]:
     """`Backend.mean_log`, for a backend without a pass of its own for it."""
-    roots, leaves, weights = backend.flows(circuit, factors, Want(True, factors.weights is not None), None)
+    roots, leaves, weights = flows(circuit, factors, Want(True, factors.weights is not None), None)
     of_leaves = leaves * finite_logs(factors.leaf_logs(), leaves.shape[1], roots)
     of_weights = weights * finite_logs(factors.weight_logs(), weights.shape[1], roots)
     return roots, of_leaves.sum(1) + of_weights.sum(1)

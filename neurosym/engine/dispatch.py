@@ -10,11 +10,10 @@ from torch import Tensor
 
 from neurosym.circuit import MAX_SIZE, AnyCircuit, Circuit
 from neurosym.circuit.chain import ChainCircuit
-from neurosym.engine import ranking, reference
+from neurosym.engine import levelwise, ranking
 from neurosym.engine.backend import Backend, Counts, Factors, Form, Want
 from neurosym.engine.constants import is_exporting
 from neurosym.engine.cpu import launch
-from neurosym.engine.levelwise import Levelwise
 from neurosym.engine.matmul import Matmul
 from neurosym.engine.operators import Shape, operator
 from neurosym.engine.portable import Portable
@@ -30,7 +29,7 @@ def _backend(name: str) -> Backend:
         from neurosym.engine.gpu import taped
 
         return taped
-    backends: dict[str, Backend] = {"numba": launch, "reference": Levelwise(reference), "portable": _PORTABLE}
+    backends: dict[str, Backend] = {"numba": launch, "reference": levelwise, "portable": _PORTABLE}
     if name not in backends:
         raise ValueError(f"unknown backend {name!r}: choose numba, triton, reference or portable")
     return backends[name]
@@ -52,7 +51,8 @@ def use_backend(name: str) -> Iterator[None]:
 
 @cache
 def _has_triton() -> bool:
-    return importlib.util.find_spec("triton") is not None
+    """The kernels are written for NVIDIA's cards, though torch calls AMD's "cuda" too."""
+    return torch.version.hip is None and importlib.util.find_spec("triton") is not None
 
 
 def is_portable() -> bool:

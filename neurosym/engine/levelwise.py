@@ -1,12 +1,12 @@
-"""A backend made of three passes over `(nodes, rows)` tensors, as the reference and the GPU provide."""
+"""The backend of the `reference` passes. Batches too large for the workspace go through in pieces."""
 
 import math
-from typing import Literal, Protocol
 
 import torch
 from torch import Tensor
 
 from neurosym.circuit import AnyCircuit
+from neurosym.engine import reference
 from neurosym.engine.backend import (
     Factors,
     Flows,
@@ -19,22 +19,7 @@ from neurosym.engine.backend import (
 from neurosym.engine.scanning import root_flows
 from neurosym.engine.schedule import Schedule, schedule_of
 
-#: What a node makes of its edges.
-Pooling = Literal["sum", "max", "draw"]
 WORKSPACE_ELEMENTS = 1 << 28
-
-
-class Passes(Protocol):
-    """Each fills its `(nodes, rows)` tensor in place. Shares are `(edges, rows)`."""
-
-    def upward(self, schedule: Schedule, values: Tensor, pooling: Pooling) -> Tensor:
-        """Log-values of the inner nodes. Returns the shares: one-hot for "max" and "draw"."""
-
-    def average(self, schedule: Schedule, shares: Tensor, tangents: Tensor) -> None:
-        """Each inner node gets the mean, by share, of the sums of its edges' three factors."""
-
-    def downward(self, schedule: Schedule, shares: Tensor, flows: Tensor, sources: Tensor | None) -> None:
-        """Each edge adds its share of its node's flow, plus its source, to its three factors."""
 
 
 def fill_factors(circuit: AnyCircuit, factors: Factors, zeros: Tensor) -> Tensor:
@@ -49,82 +34,81 @@ def fill_factors(circuit: AnyCircuit, factors: Factors, zeros: Tensor) -> Tensor
     return defined
 
 
-class Levelwise:
-    """The `Backend` of some `Passes`. Batches too large for the workspace go through in pieces."""
+def flows(circuit: AnyCircuit, factors: Factors, want: Want, scale: Tensor | None) -> Flows:
+    schedule, template = schedule_of(circuit, want.skips_free(factors.form)), factors.template()
+    leaf_width, weight_width = want.widths(circuit, factors.form)
+    roots, leaves = template.new_empty(len(template)), template.new_empty(len(template), leaf_width)
+    weights = template.new_zeros(len(template) if scale is None else 1, weight_width)
+    for place, piece in factors.pieces(_rows_at_once(schedule)):
+        roots[place], shares = _upward(circuit, schedule, piece, "sum")
+        if not (leaf_width or weight_width):
+            continue
+        reached = _downward(schedule, shares, roots[place])[: schedule.one].T
+        reached = reached if scale is None else reached * scale[place, None]
+        of_leaves, of_weights = reached.split([circuit.one, circuit.num_weights], 1)
+        if want.gradients:
+            of_leaves = pull_back(of_leaves, piece.leaves, piece.form.leaf_logits)
+            of_weights = pull_back(of_weights, piece.weights, piece.form.weight_logits)
+        if leaf_width:
+            leaves[place] = of_leaves
+        if weight_width and scale is None:
+            weights[place] = of_weights
+        elif weight_width:
+            weights += of_weights.sum(0)
+    return Flows(roots, leaves, weights)
 
-    def __init__(self, passes: Passes) -> None:
-        self.passes = passes
 
-    def flows(self, circuit: AnyCircuit, factors: Factors, want: Want, scale: Tensor | None) -> Flows:
-        schedule, template = schedule_of(circuit, want.skips_free(factors.form)), factors.template()
-        leaf_width, weight_width = want.widths(circuit, factors.form)
-        roots, leaves = template.new_empty(len(template)), template.new_empty(len(template), leaf_width)
-        weights = template.new_zeros(len(template) if scale is None else 1, weight_width)
-        for place, piece in factors.pieces(_rows_at_once(schedule)):
-            roots[place], shares = self._upward(circuit, schedule, piece, "sum")
-            if not (leaf_width or weight_width):
-                continue
-            flows = self._downward(schedule, shares, roots[place])[: schedule.one].T
-            flows = flows if scale is None else flows * scale[place, None]
-            of_leaves, of_weights = flows.split([circuit.one, circuit.num_weights], 1)
-            if want.gradients:
-                of_leaves = pull_back(of_leaves, piece.leaves, piece.form.leaf_logits)
-                of_weights = pull_back(of_weights, piece.weights, piece.form.weight_logits)
-            if leaf_width:
-                leaves[place] = of_leaves
-            if weight_width and scale is None:
-                weights[place] = of_weights
-            elif weight_width:
-                weights += of_weights.sum(0)
-        return Flows(roots, leaves, weights)
+def mean_log(circuit: AnyCircuit, factors: Factors) -> tuple[Tensor, Tensor]:
+    return mean_log_from_flows(flows, circuit, factors)
 
-    def mean_log(self, circuit: AnyCircuit, factors: Factors) -> tuple[Tensor, Tensor]:
-        return mean_log_from_flows(self, circuit, factors)
 
-    def tangents(self, circuit: AnyCircuit, factors: Factors, direction: Tensor, scale: Tensor) -> Tensor:
-        schedule, result = schedule_of(circuit), direction.new_empty(direction.shape)
-        edges, starts = (on_device(schedule, name, direction.device) for name in ("edges", "starts"))
-        parents = schedule.one + 1 + torch.repeat_interleave(starts.diff(), output_size=len(edges))
-        for place, piece in factors.pieces(_rows_at_once(schedule)):
-            log_value, shares = self._upward(circuit, schedule, piece, "sum")
-            flows = self._downward(schedule, shares, log_value)
-            tangents = torch.zeros_like(flows)
-            tangents[: schedule.one] = direction[place].T
-            self.passes.average(schedule, shares, tangents)
-            gaps = tangents[edges[:, 0]] + tangents[edges[:, 1]] + tangents[edges[:, 2]] - tangents[parents]
-            tangents.zero_()[-1] = flows[-1] * scale[place]
-            self.passes.downward(schedule, shares, tangents, flows[parents] * shares * gaps)
-            result[place] = tangents[: schedule.one].T
-        return result
+def tangents(circuit: AnyCircuit, factors: Factors, direction: Tensor, scale: Tensor) -> Tensor:
+    schedule, result = schedule_of(circuit), direction.new_empty(direction.shape)
+    edges, starts = (on_device(schedule, name, direction.device) for name in ("edges", "starts"))
+    parents = schedule.one + 1 + torch.repeat_interleave(starts.diff(), output_size=len(edges))
+    for place, piece in factors.pieces(_rows_at_once(schedule)):
+        log_value, shares = _upward(circuit, schedule, piece, "sum")
+        reached = _downward(schedule, shares, log_value)
+        slopes = torch.zeros_like(reached)
+        slopes[: schedule.one] = direction[place].T
+        reference.average(schedule, shares, slopes)
+        gaps = slopes[edges[:, 0]] + slopes[edges[:, 1]] + slopes[edges[:, 2]] - slopes[parents]
+        slopes.zero_()[-1] = reached[-1] * scale[place]
+        reference.downward(schedule, shares, slopes, reached[parents] * shares * gaps)
+        result[place] = slopes[: schedule.one].T
+    return result
 
-    def states(self, circuit: AnyCircuit, factors: Factors, draws: int | None) -> tuple[Tensor, Tensor]:
-        schedule, template = schedule_of(circuit), factors.template()
-        rows, copies = len(template), max(draws or 1, 1)
-        variables = on_device(circuit, "leaf_variables", template.device)
-        positions = on_device(circuit, "leaf_states", template.device)
-        roots = template.new_empty(copies * rows)
-        states = template.new_zeros(copies * rows, circuit.num_variables)
-        for place, piece in factors.repeat(copies).pieces(_rows_at_once(schedule)):
-            roots[place], shares = self._upward(circuit, schedule, piece, "max" if draws is None else "draw")
-            chosen = self._downward(schedule, shares, roots[place])[: circuit.one]
-            states[place].index_add_(1, variables, chosen.T * positions)
-        return roots[:rows], states.view(copies, rows, circuit.num_variables)[:draws]
 
-    def _upward(
-        self, circuit: AnyCircuit, schedule: Schedule, factors: Factors, pooling: Pooling
-    ) -> tuple[Tensor, Tensor]:
-        template = factors.template()
-        values = template.new_empty(schedule.num_nodes, len(template))
-        defined = fill_factors(circuit, factors, values[: schedule.one + 1].zero_())
-        values[schedule.one + 1] = -math.inf  # No pass writes a node without edges.
-        shares = self.passes.upward(schedule, values, pooling)
-        return values[-1].where(defined, math.nan), shares
+def states(circuit: AnyCircuit, factors: Factors, draws: int | None) -> tuple[Tensor, Tensor]:
+    schedule, template = schedule_of(circuit), factors.template()
+    rows, copies = len(template), max(draws or 1, 1)
+    variables = on_device(circuit, "leaf_variables", template.device)
+    positions = on_device(circuit, "leaf_states", template.device)
+    roots = template.new_empty(copies * rows)
+    states = template.new_zeros(copies * rows, circuit.num_variables)
+    for place, piece in factors.repeat(copies).pieces(_rows_at_once(schedule)):
+        roots[place], shares = _upward(circuit, schedule, piece, "max" if draws is None else "draw")
+        chosen = _downward(schedule, shares, roots[place])[: circuit.one]
+        states[place].index_add_(1, variables, chosen.T * positions)
+    return roots[:rows], states.view(copies, rows, circuit.num_variables)[:draws]
 
-    def _downward(self, schedule: Schedule, shares: Tensor, log_value: Tensor) -> Tensor:
-        flows = shares.new_zeros(schedule.num_nodes, len(log_value))
-        flows[-1] = root_flows(log_value)
-        self.passes.downward(schedule, shares, flows, None)
-        return flows
+
+def _upward(
+    circuit: AnyCircuit, schedule: Schedule, factors: Factors, pooling: reference.Pooling
+) -> tuple[Tensor, Tensor]:
+    template = factors.template()
+    values = template.new_empty(schedule.num_nodes, len(template))
+    defined = fill_factors(circuit, factors, values[: schedule.one + 1].zero_())
+    values[schedule.one + 1] = -math.inf  # No pass writes a node without edges.
+    shares = reference.upward(schedule, values, pooling)
+    return values[-1].where(defined, math.nan), shares
+
+
+def _downward(schedule: Schedule, shares: Tensor, log_value: Tensor) -> Tensor:
+    reached = shares.new_zeros(schedule.num_nodes, len(log_value))
+    reached[-1] = root_flows(log_value)
+    reference.downward(schedule, shares, reached, None)
+    return reached
 
 
 def _rows_at_once(schedule: Schedule) -> int:

@@ -25,8 +25,8 @@ def pairs_of(edges: Indices, starts: Indices, one: int, keep_copies: bool = True
     numbers = np.arange(one + len(starts), dtype=np.int32)
     pairs = np.empty((len(edges), 2, edges.shape[1]), np.int32)
     depths = np.zeros(first_pair + len(edges), np.int32)
-    arrays = (np.ascontiguousarray(each, np.int32) for each in (edges, starts))
-    count = _pair_up(*arrays, one, keep_copies, numbers, pairs, depths)
+    edges, starts = np.ascontiguousarray(edges, np.int32), np.ascontiguousarray(starts, np.int32)
+    count = _pair_up(edges, starts, one, keep_copies, numbers, pairs, depths)
 
     depths = depths[first_pair : first_pair + count]
     order = np.argsort(depths, kind="stable")

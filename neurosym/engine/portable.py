@@ -4,10 +4,9 @@ from torch import Tensor
 
 from neurosym.circuit import AnyCircuit
 from neurosym.circuit.chain import ChainCircuit
-from neurosym.engine import chain_scans, ranking, reference, tape_scans
+from neurosym.engine import chain_scans, levelwise, ranking, tape_scans
 from neurosym.engine.backend import Backend, Factors, Flows, Want, mean_log_from_flows, pull_back
 from neurosym.engine.constants import is_exporting
-from neurosym.engine.levelwise import Levelwise
 
 
 def _unexported(query: str) -> Backend:
@@ -15,7 +14,7 @@ def _unexported(query: str) -> Backend:
         raise NotImplementedError(
             f"{query} cannot be exported to standard operators; decode(), mean, log_prob() and entropy() can"
         )
-    return Levelwise(reference)
+    return levelwise
 
 
 class Portable:
@@ -31,7 +30,7 @@ class Portable:
         return Flows(log_value, leaves, pull_back(weights, factors.weights, of_logits)).scaled(scale)
 
     def mean_log(self, circuit: AnyCircuit, factors: Factors) -> tuple[Tensor, Tensor]:
-        return mean_log_from_flows(self, circuit, factors)
+        return mean_log_from_flows(self.flows, circuit, factors)
 
     def tangents(self, circuit: AnyCircuit, factors: Factors, direction: Tensor, scale: Tensor) -> Tensor:
         return _unexported("a second derivative").tangents(circuit, factors, direction, scale)

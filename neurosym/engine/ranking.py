@@ -1,4 +1,4 @@
-"""The k best choices of edges. The search is sequential, so it runs on the CPU for every device.
+"""The k best choices of edges. The search is sequential, and runs on the CPU.
 
 After one max pass, each solution is an earlier one with a single later choice changed (Lawler, 1972).
 """

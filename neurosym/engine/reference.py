@@ -1,13 +1,19 @@
-"""The passes in plain torch. They define the semantics, and serve every device."""
+"""The passes in plain torch. They define the semantics, and serve every device.
+
+Each fills its `(nodes, rows)` tensor in place. Shares are `(edges, rows)`.
+"""
 
 from collections.abc import Iterator
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 from neurosym.engine.backend import on_device
-from neurosym.engine.levelwise import Pooling
 from neurosym.engine.schedule import Schedule
+
+#: What a node makes of its edges.
+Pooling = Literal["sum", "max", "draw"]
 
 
 def runs(schedule: Schedule, device: torch.device) -> Iterator[tuple[slice, slice, Tensor]]:
@@ -21,6 +27,7 @@ def runs(schedule: Schedule, device: torch.device) -> Iterator[tuple[slice, slic
 
 
 def upward(schedule: Schedule, values: Tensor, pooling: Pooling) -> Tensor:
+    """Log-values of the inner nodes. Returns the shares: one-hot for "max" and "draw"."""
     shares = values.new_zeros(len(schedule.edges), values.shape[1])
     for nodes, edges, factors in runs(schedule, values.device):
         terms = values[factors].sum(2)
@@ -36,12 +43,14 @@ def upward(schedule: Schedule, values: Tensor, pooling: Pooling) -> Tensor:
 
 
 def average(schedule: Schedule, shares: Tensor, tangents: Tensor) -> None:
+    """Each inner node gets the mean, by share, of the sums of its edges' three factors."""
     for nodes, edges, factors in runs(schedule, shares.device):
         terms = tangents[factors].sum(2)
         tangents[nodes] = (shares[edges].view_as(terms) * terms).sum(1)
 
 
 def downward(schedule: Schedule, shares: Tensor, flows: Tensor, sources: Tensor | None) -> None:
+    """Each edge adds its share of its node's flow, plus its source, to its three factors."""
     for nodes, edges, factors in reversed(list(runs(schedule, shares.device))):
         sent = flows[nodes].repeat_interleave(factors.shape[1], 0) * shares[edges]
         if sources is not None:

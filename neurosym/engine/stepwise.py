@@ -37,7 +37,7 @@ class Stepwise:
         return result or self.sparse.flows(circuit, factors, want, scale)
 
     def mean_log(self, circuit: AnyCircuit, factors: Factors) -> tuple[Tensor, Tensor]:
-        return mean_log_from_flows(self, circuit, factors)
+        return mean_log_from_flows(self.flows, circuit, factors)
 
     def tangents(self, circuit: AnyCircuit, factors: Factors, direction: Tensor, scale: Tensor) -> Tensor:
         assert isinstance(circuit, ChainCircuit)

@@ -5,8 +5,7 @@ derivatives of the root are sums of products too, so they are more instructions 
 gather from a node's parents, which needs no atomics, and start as soon as their factors are ready.
 """
 
-from collections.abc import Hashable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -34,7 +33,6 @@ class Instructions:
     leaf_states: Tensor  # (leaves,)
     root: int
     longest_walk: int  # the most instructions on the way from the root to one state's leaves
-    tilings: dict[Hashable, object] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         _, self.width, self.count = self.code.shape
@@ -43,7 +41,7 @@ class Instructions:
 
     def to(self, device: torch.device) -> "Instructions":
         with torch.inference_mode(False):  # An inference tensor would break later training.
-            return replace(self, tilings={}, **{name: getattr(self, name).to(device) for name in _TENSORS})
+            return replace(self, **{name: getattr(self, name).to(device) for name in _TENSORS})
 
 
 def instructions_of(

@@ -16,7 +16,6 @@ _ABSENT, _LOG_VALUES, _LOGITS = slots.ABSENT.value, slots.LOG_VALUES.value, slot
 _NOTHING, _FLOWS, _TERMS = slots.NOTHING.value, slots.FLOWS.value, slots.TERMS.value
 _LOGIT_GRADIENTS, _PLAIN, _LOGS = slots.LOGIT_GRADIENTS.value, slots.PLAIN.value, slots.LOGS.value
 _SUMS, _TANGENTS, _DRAWS, _BEST = sweep.SUMS.value, sweep.TANGENTS.value, sweep.DRAWS.value, sweep.BEST.value
-_MOST_TILINGS = 256  # batch sizes that are remembered
 _WALKERS_A_PROCESSOR = 32
 _LONG_WALK = 2048  # From here on, a walk gets four warps.
 
@@ -35,13 +34,14 @@ class _Sweep:
         self.circuit, self.code, self.factors, self.aim = circuit, code, factors, aim
         self.template = factors.template()
         self.rows, self.slots_a_row = self.template.shape[0], _slots_a_row(code, aim)
-        if (self.rows, aim) not in code.tilings:
-            if len(code.tilings) >= _MOST_TILINGS:
-                code.tilings.clear()
-            available = processors(self.template.device)
-            chosen = tiling.tiling_for(code, max(self.rows, 1), self.slots_a_row, available, aim >= _DRAWS)
-            code.tilings[self.rows, aim] = chosen
-        self.tiling: tiling.Tiling = code.tilings[self.rows, aim]
+        self.tiling = tiling.tiling_for(
+            code.count,
+            code.num_rounds,
+            max(self.rows, 1),
+            tiling.WORKSPACE_SLOTS // self.slots_a_row,
+            processors(self.template.device),
+            aim >= _DRAWS,
+        )
         self.tables = scratch(
             self.tiling.teams * self.tiling.rows * self.slots_a_row, torch.float64, self.template
         )
@@ -80,6 +80,7 @@ class _Sweep:
             ROWS=tiles.rows,
             HAS_MEMBERS=tiles.members > 1,
             num_warps=tiles.warps,
+            maxnreg=tiling.REGISTERS,
             launch_cooperative_grid=tiles.members > 1,
         )
         return log_values
@@ -151,8 +152,8 @@ def mean_log(circuit: AnyCircuit, factors: Factors) -> tuple[Tensor, Tensor]:
     job = _Sweep(circuit, instructions_of(circuit, template.device, want), factors, _SUMS)
     leaf_width, weight_width = want.widths(circuit, factors.form)
     terms = template.new_empty((job.rows, leaf_width + weight_width))
-    answers = [_Answer(part, _TERMS) for part in terms.split([leaf_width, weight_width], 1)]
-    return job.run(template.new_empty(job.rows), *answers), terms.sum(1)
+    of_leaves, of_weights = _Answer(terms[:, :leaf_width], _TERMS), _Answer(terms[:, leaf_width:], _TERMS)
+    return job.run(template.new_empty(job.rows), of_leaves, of_weights), terms.sum(1)
 
 
 def tangents(circuit: AnyCircuit, factors: Factors, direction: Tensor, scale: Tensor) -> Tensor:

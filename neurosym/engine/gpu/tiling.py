@@ -1,11 +1,11 @@
 """How a batch is spread over the device."""
 
+from functools import lru_cache
 from typing import NamedTuple
-
-from neurosym.engine.gpu.instructions import Instructions
 
 WORKSPACE_SLOTS = 1 << 27  # 1 GiB. A single row may take more.
 _THREADS_A_PROCESSOR = 1024
+REGISTERS = 65536 // _THREADS_A_PROCESSOR
 _THREADS = (256, 1024)
 #: Nanoseconds that a processor needs for an instruction, by the rows in its block.
 _INSTRUCTION_COST = {1: 1.5, 4: 2.5, 16: 5.0}
@@ -21,20 +21,21 @@ class Tiling(NamedTuple):
     members: int
 
 
-def tiling_for(code: Instructions, rows: int, slots_a_row: int, processors: int, keep: bool) -> Tiling:
+@lru_cache(maxsize=1024)
+def tiling_for(count: int, rounds: int, rows: int, rows_that_fit: int, processors: int, keep: bool) -> Tiling:
     """The quickest by a rough model. To `keep` the slots of all rows, each block needs its own team."""
     options = []
     for block, instruction_cost in _INSTRUCTION_COST.items():
-        blocks, room = -(-rows // block), WORKSPACE_SLOTS // (block * slots_a_row)
+        blocks, room = -(-rows // block), rows_that_fit // block
         if block > 1 and (not room or (keep and blocks > room)):
             continue
-        work = code.count * instruction_cost
+        work = count * instruction_cost
         for threads in _THREADS:
             resident = _THREADS_A_PROCESSOR // threads * processors
             teams = blocks if keep else max(1, min(blocks, room, resident))
             for members in {1, max(1, processors // teams)}:
-                steps = code.num_rounds + code.count * block / (threads * members)
-                latency = steps * _ROUND_COST + code.num_rounds * _MEETING_COST * (members > 1)
+                steps = rounds + count * block / (threads * members)
+                latency = steps * _ROUND_COST + rounds * _MEETING_COST * (members > 1)
                 sharing = -(-min(teams, resident) // processors)
                 turns = -(-blocks // min(teams, resident))
                 cost = turns * max(latency, sharing * work / members)
