@@ -1,6 +1,11 @@
-"""The passes over a `DenseCircuit` with shared weights, as batched matrix products on any device."""
+"""The passes over a `DenseCircuit` with shared weights, as batched matrix products.
 
+With CUDA and Triton they run in `gpu/dense_launch.py`, and elsewhere in plain torch.
+"""
+
+import importlib.util
 import math
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -30,13 +35,22 @@ class Matmul:
         self.sparse = sparse
 
     def flows(self, circuit: AnyCircuit, factors: Factors, want: Want, scale: Tensor | None) -> Flows:
-        for_each_row = want.weights and scale is None
-        wide = _as_dense(circuit, factors) if isinstance(circuit, DenseCircuit) and not for_each_row else None
-        if wide is None or not isinstance(circuit, DenseCircuit):
-            return self.sparse.flows(circuit, factors, want, scale)
         template = factors.template()
-        with torch.autocast(template.device.type, enabled=False):
-            return Flows(*(result.to(template) for result in _flows(circuit, wide, want, scale)))
+        for_each_row = want.weights and scale is None and len(template) != 1
+        if for_each_row or not isinstance(circuit, DenseCircuit) or not _shares_weights(factors):
+            return self.sparse.flows(circuit, factors, want, scale)
+        if runs_kernels(template):
+            from neurosym.engine.gpu import dense_launch
+
+            roots, leaves, totals = dense_launch.flows(circuit, factors, want, scale)
+        elif (wide := _widened(circuit, factors)) is not None:
+            with torch.autocast(template.device.type, enabled=False):
+                roots, leaves, totals = (part.to(template) for part in _flows(circuit, wide, want, scale))
+        else:
+            return self.sparse.flows(circuit, factors, want, scale)
+        return Flows(
+            roots, leaves, totals if want.weights or scale is not None else roots.new_empty(len(roots), 0)
+        )
 
     def mean_log(self, circuit: AnyCircuit, factors: Factors) -> tuple[Tensor, Tensor]:
         return self.sparse.mean_log(circuit, factors)
@@ -45,24 +59,50 @@ class Matmul:
         return self.sparse.tangents(circuit, factors, direction, scale)
 
     def states(self, circuit: AnyCircuit, factors: Factors, draws: int | None) -> tuple[Tensor, Tensor]:
-        wide = (
-            _as_dense(circuit, factors) if isinstance(circuit, DenseCircuit) and draws is not None else None
-        )
-        if wide is None or draws is None or not isinstance(circuit, DenseCircuit):
+        if draws is None or not isinstance(circuit, DenseCircuit) or not _shares_weights(factors):
             return self.sparse.states(circuit, factors, draws)
-        template = factors.template()
-        with torch.autocast(template.device.type, enabled=False):
-            log_value, states = _draw(circuit, wide, draws)
-        return log_value.to(template), states.to(template)
+        template, copies = factors.template(), max(draws, 1)
+        if runs_kernels(template):
+            from neurosym.engine.gpu import dense_launch
+
+            roots, states = dense_launch.draw(circuit, _repeated(circuit, factors, copies))
+        elif (wide := _widened(circuit, factors)) is not None:
+            with torch.autocast(template.device.type, enabled=False):
+                roots, states = (
+                    part.to(template) for part in _draw(circuit, _repeated(circuit, wide, copies))
+                )
+        else:
+            return self.sparse.states(circuit, factors, draws)
+        return roots[: len(template)], states.view(copies, len(template), circuit.num_variables)[:draws]
 
 
-def _as_dense(circuit: DenseCircuit, factors: Factors) -> Factors | None:
-    """The factors in a dtype in which no product of matrices underflows; `None` if they have no such form.
+@cache
+def _has_triton() -> bool:
+    return importlib.util.find_spec("triton") is not None
+
+
+def runs_kernels(values: Tensor) -> bool:
+    """Whether dense work on these values goes to Triton."""
+    return values.is_cuda and _has_triton()
+
+
+def _shares_weights(factors: Factors) -> bool:
+    return factors.weights is not None and len(factors.weights) == 1 and not factors.form.weight_logits
+
+
+def _repeated(circuit: DenseCircuit, factors: Factors, copies: int) -> Factors:
+    """With empty evidence if there are only weights, so that those are not what is copied."""
+    if factors.template() is factors.weights:
+        factors = factors._replace(evidence=factors.weights.new_full((1, circuit.num_variables), math.nan))
+    return factors.repeat(copies)
+
+
+def _widened(circuit: DenseCircuit, factors: Factors) -> Factors | None:
+    """The factors in a dtype in which no product of matrices underflows; `None` if there is none.
 
     A sum's largest input is scaled to 1, so it is safe if that input's weight cannot be tiny.
     """
-    if factors.weights is None or len(factors.weights) > 1 or factors.form.weight_logits:
-        return None
+    assert factors.weights is not None
     logs = factors.weights[0]
     if not logs.amin() < _LOWEST_LOG_WEIGHT[logs.dtype]:
         return factors
@@ -83,7 +123,7 @@ def _flows(circuit: DenseCircuit, factors: Factors, want: Want, scale: Tensor | 
     template, weights = factors.template(), _weights(factors)
     leaf_width, weight_width = want.widths(circuit, factors.form)
     roots, leaves = template.new_empty(len(template)), template.new_empty(len(template), leaf_width)
-    totals = template.new_zeros(len(template) if scale is None else 1, weight_width)
+    totals = template.new_zeros(1, weight_width)
     for place, piece in factors.pieces(_rows_at_once(circuit, template)):
         roots[place], traces = _upward(circuit, piece, weights, may_look_up=not want.leaves)
         if not (want.leaves or want.weights):
@@ -95,12 +135,11 @@ def _flows(circuit: DenseCircuit, factors: Factors, want: Want, scale: Tensor | 
     return Flows(roots, leaves, totals.mul_(weights) if want.weights else totals)
 
 
-def _draw(circuit: DenseCircuit, factors: Factors, draws: int) -> tuple[Tensor, Tensor]:
+def _draw(circuit: DenseCircuit, factors: Factors) -> tuple[Tensor, Tensor]:
     template, weights, units = factors.template(), _weights(factors), circuit.units
-    rows, copies, device = len(template), max(draws, 1), template.device
-    roots = template.new_empty(copies * rows)
-    states = template.new_zeros(copies * rows, circuit.num_variables)
-    for place, piece in factors.repeat(copies).pieces(_rows_at_once(circuit, template)):
+    rows, device = len(template), template.device
+    roots, states = template.new_empty(rows), template.new_zeros(rows, circuit.num_variables)
+    for place, piece in factors.pieces(_rows_at_once(circuit, template)):
         roots[place], traces = _upward(circuit, piece, weights, may_look_up=False)
         # Each region's unit, or -1 where the draw does not pass through it.
         chosen = torch.full((len(circuit.regions), len(roots[place])), -1, device=device)
@@ -120,7 +159,7 @@ def _draw(circuit: DenseCircuit, factors: Factors, draws: int) -> tuple[Tensor, 
             children = on_device(step, "sources", device)[region, pick // (units**2 if pairs else units)]
             chosen[children[:, 0], row] = (pick // units if pairs else pick) % units
             chosen[children[:, -1], row] = pick % units
-    return roots[:rows], states.view(copies, rows, circuit.num_variables)[:draws]
+    return roots, states
 
 
 def _weights(factors: Factors) -> Tensor:

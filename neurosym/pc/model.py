@@ -4,6 +4,8 @@ import hashlib
 import math
 import os
 from collections.abc import Iterable
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -281,7 +283,13 @@ def split_groups(values: Tensor, groups: Groups) -> list[Tensor]:
     return [part.unflatten(-1, (count, size)) for part, (size, count) in zip(parts, groups, strict=True)]
 
 
+def joined_groups(groups: Groups) -> Groups:
+    """With neighbours of one size as one stretch. A deep circuit has a stretch for each level."""
+    return tuple((size, sum(count for _, count in run)) for size, run in groupby(groups, itemgetter(0)))
+
+
 def log_softmaxes(logits: Tensor, groups: Groups) -> Tensor:
     if not groups:
         return logits
-    return torch.cat([part.log_softmax(-1).flatten() for part in split_groups(logits, groups)])
+    parts = split_groups(logits, joined_groups(groups))
+    return torch.cat([part.log_softmax(-1).flatten() for part in parts])

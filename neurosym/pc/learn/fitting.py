@@ -11,13 +11,15 @@ from torch import Tensor
 from torch.distributions import Dirichlet
 
 from neurosym import engine
+from neurosym.engine.matmul import runs_kernels
 from neurosym.errors import IntractableError
 from neurosym.frames import Values
 from neurosym.pc.learn.gaussian_steps import Densities, GaussianSteps
-from neurosym.pc.model import ProbabilisticCircuit, split_groups
-from neurosym.tensors import widen
+from neurosym.pc.model import ProbabilisticCircuit, joined_groups, split_groups
+from neurosym.tensors import inspectable, widen
 
 _ROWS_AT_ONCE = 1 << 14
+_FUSED_WEIGHTS = 1 << 14  # For fewer, a kernel is not worth compiling.
 _HELD_OUT_ROWS = 5_000
 _STEPS = 250  # of EM without settings, over all its epochs
 _BATCH = 512
@@ -99,12 +101,17 @@ def _maximise(
     per_edge: bool = False,
 ) -> None:
     """Move the log-`weights` by `step` towards the frequencies in `flows`. Both are overwritten."""
-    for logs, counts in zip(
-        split_groups(weights, model.groups), split_groups(flows, model.groups), strict=True
-    ):
+    groups = joined_groups(model.groups)
+    for logs, counts in zip(split_groups(weights, groups), split_groups(flows, groups), strict=True):
+        for_each_edge = pseudocount if per_edge else pseudocount / logs.shape[-1]
+        if logs.numel() >= _FUSED_WEIGHTS and logs.dtype == torch.float32 and runs_kernels(logs):
+            from neurosym.engine.gpu.dense_update import blend
+
+            blend(logs, counts, for_each_edge, step)
+            continue
         old = logs.exp_()
         if pseudocount:
-            counts.add_(old.sign(), alpha=pseudocount if per_edge else pseudocount / old.shape[-1])
+            counts.add_(old.sign(), alpha=for_each_edge)
         else:  # A node that no row reaches stays as it is.
             counts.addcmul_(old, (counts.sum(-1, keepdim=True) == 0).to(old))
         old.lerp_(counts.div_(counts.sum(-1, keepdim=True)), step).log_()
@@ -185,19 +192,23 @@ def fit_em(
     shuffler = generator(seed)
     bests, best_parameters = [-math.inf], None  # the best validation score after each number of epochs
     for epoch in range(epochs):
-        total = 0.0
         rate = 1.0 if batches == 1 else step[0] * (step[1] / step[0]) ** (epoch / max(epochs - 1, 1))
-        for batch in torch.randperm(len(rows.values), generator=shuffler).tensor_split(batches):
-            # Flows are scaled to the whole data, so that the pseudocount means the same for any batch size.
+        order = torch.randperm(len(rows.values), generator=shuffler).to(weights.device)
+        # Flows are scaled to the whole data, so that the pseudocount means the same for any batch size.
+        scales, scores = (rows.counts[order] * batches).tensor_split(batches), []
+        for batch, scale in zip(order.tensor_split(batches), scales, strict=True):
             score, flows, of_reals = expected_counts(
-                model, weights, rows.values[batch], rows.counts[batch] * batches
+                model, weights, rows.values.index_select(0, batch), scale
             )
-            _require_support(model, score, data)
-            total += float(score) / batches
+            if gaussians or inspectable(score):  # Else the model is untouched until the epoch's check.
+                _require_support(model, score, data)
+            scores.append(score)
             if model.groups:
                 _maximise(model, weights, flows, pseudocount, rate)
             if gaussians:
                 gaussians.move(of_reals, pseudocount, rate)
+        total = float(torch.stack(scores).mean())
+        _require_support(model, total, data)
         model.logits.copy_(weights)
         history.append(
             {"train": total / rows.total} | ({} if held_out is None else {"valid": _score(model, held_out)})

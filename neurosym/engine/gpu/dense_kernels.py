@@ -1,0 +1,430 @@
+"""Triton kernels for a `DenseProgram`. Each value has one writer, so their results never vary.
+
+A region's outputs are a product of matrices: its weights, and its terms scaled so that each row's largest
+is 1. An output under `e ** FAINT` may have lost terms to underflow, so it is made again from logarithms,
+and so are its flows. A block of threads takes `ROWS` columns of the table, makes `TALL` lines at once, and
+sums over `DEEP` lines at once.
+"""
+
+import triton
+import triton.language as tl
+
+from neurosym.engine.gpu.dense_program import Record, Source, Sum
+
+RECORD, SUM, SOURCE = (tl.constexpr(len(kind._fields)) for kind in (Record, Sum, Source))
+WEIGHTS, UNITS, WIDTH, TERMS, OUTPUTS, SHIFT, FLOWS, SENT, FIRST_SUM, END_SUM, FLOW_SUM, VARIABLE = (
+    tl.constexpr(place) for place in range(len(Record._fields))
+)
+NEVER = tl.constexpr(float("-inf"))
+FAINT = tl.constexpr(-50.0)  # 37 nats above underflow in float32, which is more than float64's rounding
+
+
+@triton.jit
+def _block(table, line, stride, LINES: tl.constexpr, ROWS: tl.constexpr):
+    return table + line * stride + (tl.arange(0, LINES)[:, None] * stride + tl.arange(0, ROWS)[None, :])
+
+
+@triton.jit
+def _load(table, line, count, stride, other, LINES: tl.constexpr, ROWS: tl.constexpr):
+    """`(LINES, ROWS)`, with `other` past the first `count` lines."""
+    return tl.load(_block(table, line, stride, LINES, ROWS), tl.arange(0, LINES)[:, None] < count, other)
+
+
+@triton.jit
+def _store(table, line, count, stride, values):
+    LINES: tl.constexpr = values.shape[0]
+    tl.store(
+        _block(table, line, stride, LINES, values.shape[1]), values, tl.arange(0, LINES)[:, None] < count
+    )
+
+
+@triton.jit
+def _line(table, line, stride, ROWS: tl.constexpr):
+    return table + line * stride + tl.arange(0, ROWS)
+
+
+@triton.jit
+def _matrix(record, ALIGN: tl.constexpr):
+    """The place of a region's weights, and their shape."""
+    place = tl.multiple_of(tl.load(record + WEIGHTS), ALIGN)
+    width = tl.multiple_of(tl.load(record + WIDTH).to(tl.int32), ALIGN)
+    return place, tl.load(record + UNITS).to(tl.int32), width
+
+
+@triton.jit
+def _entries(unit, units, term, width, NODES: tl.constexpr, EDGES: tl.constexpr):
+    """The offsets `(NODES, EDGES)` of a block of weights, and which of them exist."""
+    nodes, edges = unit + tl.arange(0, NODES)[:, None], term + tl.arange(0, EDGES)[None, :]
+    return nodes * width + edges, (nodes < units) & (edges < width)
+
+
+@triton.jit
+def _log_weights(matrix, unit, units, term, width, NODES: tl.constexpr, EDGES: tl.constexpr):
+    offsets, exist = _entries(unit, units, term, width, NODES, EDGES)
+    return tl.load(matrix + offsets, exist, NEVER)
+
+
+@triton.jit
+def _finite(shift):
+    return tl.where(shift == NEVER, 0.0, shift)
+
+
+@triton.jit
+def _add_lines(table, stride, sums, sources, number, TALL: tl.constexpr, ROWS: tl.constexpr):
+    """Store a `Sum`. Returns the largest value in each column."""
+    own = sums + number * SUM
+    target, length = tl.load(own), tl.load(own + 1).to(tl.int32)
+    first_source, end_source = tl.load(own + 2), tl.load(own + 3)
+    largest = tl.full((ROWS,), NEVER, table.dtype.element_ty)
+    for first in range(0, length, TALL):
+        lines = first + tl.arange(0, TALL)[:, None]
+        total = tl.zeros((TALL, ROWS), largest.dtype)
+        for source in range(first_source, end_source):
+            fields = sources + source * SOURCE
+            line, step, shift = tl.load(fields), tl.load(fields + 1), tl.load(fields + 2)
+            columns = table + tl.arange(0, ROWS)[None, :]
+            values = tl.load(columns + (line + lines * step) * stride, lines < length, 0.0)
+            has_shift = tl.full((1, ROWS), shift, tl.int64) >= 0
+            total += values + tl.load(columns + shift * stride, has_shift, 0.0)
+        _store(table, target + first, length - first, stride, total)
+        largest = tl.maximum(largest, tl.max(tl.where(lines < length, total, NEVER), 0))
+    return largest
+
+
+@triton.jit
+def _exact_outputs(table, stride, terms, shift, matrix, unit, units, width, TALL: tl.constexpr):
+    largest = tl.full((TALL, shift.shape[0]), NEVER, shift.dtype)
+    total = tl.zeros_like(largest)
+    for term in range(width):
+        scaled = tl.load(_line(table, terms + term, stride, shift.shape[0])) - shift
+        logs = _log_weights(matrix, unit, units, term, width, TALL, 1) + scaled[None, :]
+        larger = tl.maximum(largest, logs)
+        total = total * tl.exp(largest - _finite(larger)) + tl.exp(logs - _finite(larger))
+        largest = larger
+    return tl.log(total) + _finite(largest)
+
+
+@triton.jit
+def _chain(table, stride, chains, first_chain, ROWS: tl.constexpr):
+    """This block's columns of the table, and the ends of its records."""
+    tiles = stride // ROWS
+    chain = chains + first_chain + tl.program_id(0) // tiles
+    return tl.program_id(0) % tiles * ROWS, tl.load(chain), tl.load(chain + 1)
+
+
+@triton.jit(do_not_specialize=["first_chain"])
+def upward(
+    table,
+    stride,
+    weights,
+    records,
+    sums,
+    sources,
+    chains,
+    first_chain,
+    ROWS: tl.constexpr,
+    TALL: tl.constexpr,
+    DEEP: tl.constexpr,
+    ALIGN: tl.constexpr,
+    PRECISION: tl.constexpr,
+):
+    column, first, end = _chain(table, stride, chains, first_chain, ROWS)
+    table += column
+    for region in range(first, end):
+        record = records + region * RECORD
+        place, units, width = _matrix(record, ALIGN)
+        terms, outputs, shifts = tl.load(record + TERMS), tl.load(record + OUTPUTS), tl.load(record + SHIFT)
+        largest = tl.full((ROWS,), NEVER, table.dtype.element_ty)
+        for number in range(tl.load(record + FIRST_SUM), tl.load(record + END_SUM)):
+            largest = tl.maximum(largest, _add_lines(table, stride, sums, sources, number, TALL, ROWS))
+        tl.debug_barrier()
+        shift, lowest = _finite(largest), tl.zeros_like(largest)
+        for unit in range(0, units, TALL):
+            total = tl.zeros((TALL, ROWS), shift.dtype)
+            for term in range(0, width, DEEP):
+                matrix = tl.exp(_log_weights(weights + place, unit, units, term, width, TALL, DEEP))
+                scaled = _load(table, terms + term, width - term, stride, NEVER, DEEP, ROWS) - shift[None, :]
+                total = tl.dot(matrix, tl.exp(scaled), total, PRECISION, out_dtype=total.dtype)
+            logs = tl.log(total)
+            matters = (unit + tl.arange(0, TALL)[:, None] < units) & (largest[None, :] > NEVER)
+            lowest = tl.minimum(lowest, tl.min(tl.where(matters, logs, 0.0), 0))
+            if tl.min(lowest) < FAINT:
+                exact = _exact_outputs(table, stride, terms, shift, weights + place, unit, units, width, TALL)
+                logs = tl.where(logs < FAINT, exact, logs)
+            _store(table, outputs + unit, units - unit, stride, logs)
+        if units > 0:
+            tl.store(_line(table, shifts, stride, ROWS), shift)
+            tl.store(_line(table, shifts + 1, stride, ROWS), lowest)
+        tl.debug_barrier()
+
+
+@triton.jit
+def _gather_flows(table, stride, sums, sources, record, TALL: tl.constexpr, ROWS: tl.constexpr):
+    number = tl.load(record + FLOW_SUM)
+    if number >= 0:
+        _add_lines(table, stride, sums, sources, number, TALL, ROWS)
+        tl.debug_barrier()
+
+
+@triton.jit
+def _ratios(table, stride, flows, outputs, count, LINES: tl.constexpr, ROWS: tl.constexpr):
+    """Flows over outputs, and 0 where those are faint."""
+    logs = _load(table, outputs, count, stride, 0.0, LINES, ROWS)
+    return _load(table, flows, count, stride, 0.0, LINES, ROWS) * tl.exp(tl.where(logs < FAINT, NEVER, -logs))
+
+
+@triton.jit
+def _faint_flows(flows, outputs, edges):
+    """What `_ratios` leaves out: the flows of edges with these log-values, into these outputs."""
+    return tl.where((outputs < FAINT) & (outputs > NEVER), flows * tl.exp(edges - outputs), 0.0)
+
+
+@triton.jit(do_not_specialize=["first_chain"])
+def downward(
+    table,
+    stride,
+    weights,
+    records,
+    sums,
+    sources,
+    chains,
+    first_chain,
+    ROWS: tl.constexpr,
+    TALL: tl.constexpr,
+    DEEP: tl.constexpr,
+    ALIGN: tl.constexpr,
+    PRECISION: tl.constexpr,
+):
+    column, first, end = _chain(table, stride, chains, first_chain, ROWS)
+    table += column
+    for back in range(end - first):
+        record = records + (end - 1 - back) * RECORD
+        place, units, width = _matrix(record, ALIGN)
+        terms, outputs, shifts = tl.load(record + TERMS), tl.load(record + OUTPUTS), tl.load(record + SHIFT)
+        flows, sent = tl.load(record + FLOWS), tl.load(record + SENT)
+        _gather_flows(table, stride, sums, sources, record, TALL, ROWS)
+        if units > 0:
+            shift = tl.load(_line(table, shifts, stride, ROWS))
+            has_faint = tl.min(tl.load(_line(table, shifts + 1, stride, ROWS))) < FAINT
+            for term in range(0, width, TALL):
+                total = tl.zeros((TALL, ROWS), shift.dtype)
+                for unit in range(0, units, DEEP):
+                    matrix = tl.exp(_log_weights(weights + place, unit, units, term, width, DEEP, TALL))
+                    ratios = _ratios(table, stride, flows + unit, outputs + unit, units - unit, DEEP, ROWS)
+                    total = tl.dot(tl.trans(matrix), ratios, total, PRECISION, out_dtype=total.dtype)
+                scaled = _load(table, terms + term, width - term, stride, NEVER, TALL, ROWS) - shift[None, :]
+                total *= tl.exp(scaled)
+                if has_faint:
+                    for unit in range(units):
+                        logs = tl.trans(_log_weights(weights + place, unit, units, term, width, 1, TALL))
+                        flow = tl.load(_line(table, flows + unit, stride, ROWS))
+                        output = tl.load(_line(table, outputs + unit, stride, ROWS))
+                        total += _faint_flows(flow[None, :], output[None, :], logs + scaled)
+                _store(table, sent + term, width - term, stride, total)
+        tl.debug_barrier()
+
+
+@triton.jit(do_not_specialize=["first_chain", "rows", "num_variables"])
+def draw(
+    table,
+    stride,
+    weights,
+    records,
+    sums,
+    sources,
+    chains,
+    first_chain,
+    uniforms,
+    states,
+    rows,
+    num_variables,
+    ROWS: tl.constexpr,
+    TALL: tl.constexpr,
+):
+    """Like `downward`, but all of a row's flow takes one edge. Input regions write to `states` instead."""
+    column, first, end = _chain(table, stride, chains, first_chain, ROWS)
+    table += column
+    lines, own_rows = tl.arange(0, TALL)[:, None], column + tl.arange(0, ROWS)
+    for back in range(end - first):
+        region = (end - 1 - back).to(tl.int64)
+        record = records + region * RECORD
+        place, units, width = _matrix(record, 1)
+        _gather_flows(table, stride, sums, sources, record, TALL, ROWS)
+        if units > 0:
+            chosen = tl.full((ROWS,), -1, tl.int32)
+            for unit in range(0, units, TALL):
+                flows = _load(table, tl.load(record + FLOWS) + unit, units - unit, stride, 0.0, TALL, ROWS)
+                chosen = tl.maximum(chosen, tl.max(tl.where(flows > 0, unit + lines, -1), 0))
+            is_reached = chosen >= 0
+            output = tl.load(_line(table, tl.load(record + OUTPUTS) + chosen, stride, ROWS), is_reached, 0.0)
+            shift = tl.load(_line(table, tl.load(record + SHIFT), stride, ROWS))
+            left, pick = tl.load(uniforms + region * stride + own_rows), tl.full((ROWS,), -1, tl.int32)
+            for term in range(0, width, TALL):
+                exist = (term + lines < width) & is_reached[None, :]
+                logs = tl.load(weights + place + (chosen[None, :] * width + term + lines), exist, NEVER)
+                terms = _load(table, tl.load(record + TERMS) + term, width - term, stride, NEVER, TALL, ROWS)
+                shares = tl.exp(logs + (terms - shift[None, :]) - output[None, :])
+                # The last possible edge that starts before the threshold, however the sums are rounded.
+                is_passed = (shares > 0) & (tl.cumsum(shares, 0) - shares <= left[None, :])
+                pick = tl.maximum(pick, tl.max(tl.where(is_passed, term + lines, -1), 0))
+                left -= tl.sum(shares, 0)
+            variable = tl.load(record + VARIABLE)
+            if variable >= 0:
+                places = own_rows.to(tl.int64) * num_variables + variable
+                tl.store(states + places, pick.to(shift.dtype), (pick >= 0) & (own_rows < rows))
+            else:
+                for term in range(0, width, TALL):
+                    is_taken = (term + lines == pick[None, :]).to(shift.dtype)
+                    _store(table, tl.load(record + SENT) + term, width - term, stride, is_taken)
+        tl.debug_barrier()
+
+
+@triton.jit(do_not_specialize=["first_sum"])
+def add_up(table, stride, sums, sources, first_sum, ROWS: tl.constexpr, TALL: tl.constexpr):
+    tiles = stride // ROWS
+    table += tl.program_id(0) % tiles * ROWS
+    _add_lines(table, stride, sums, sources, first_sum + tl.program_id(0) // tiles, TALL, ROWS)
+
+
+@triton.jit
+def _log_totals(matrix, unit, units, width, NODES: tl.constexpr):
+    """The log of the sum of each node's weights."""
+    EDGES: tl.constexpr = 16
+    largest = tl.full((NODES,), NEVER, matrix.dtype.element_ty)
+    total = tl.zeros_like(largest)
+    for term in range(0, width, EDGES):
+        logs = _log_weights(matrix, unit, units, term, width, NODES, EDGES)
+        larger = tl.maximum(largest, tl.max(logs, 1))
+        shift = _finite(larger)
+        total = total * tl.exp(largest - shift) + tl.sum(tl.exp(logs - shift[:, None]), 1)
+        largest = larger
+    return tl.log(total) + _finite(largest)
+
+
+@triton.jit(do_not_specialize=["first_record"])
+def look_up(table, stride, weights, records, first_record, ROWS: tl.constexpr, TALL: tl.constexpr):
+    """An input's outputs: the weights of the state, of all states for NaN, and of none for anything else."""
+    tiles = stride // ROWS
+    table += tl.program_id(0) % tiles * ROWS
+    record = records + (first_record + tl.program_id(0) // tiles) * RECORD
+    place, units, width = _matrix(record, 1)
+    evidence = tl.load(_line(table, tl.load(record + VARIABLE), stride, ROWS))
+    is_state = (evidence >= 0) & (evidence < width) & (evidence == tl.floor(evidence))
+    states, is_missing = tl.where(is_state, evidence, 0.0).to(tl.int32), evidence != evidence
+    has_missing = tl.max(is_missing.to(tl.int32)) > 0
+    for unit in range(0, units, TALL):
+        nodes = unit + tl.arange(0, TALL)[:, None]
+        exist = (nodes < units) & is_state[None, :]
+        logs = tl.load(weights + place + (nodes * width + states[None, :]), exist, NEVER)
+        if has_missing:
+            totals = _log_totals(weights + place, unit, units, width, TALL)
+            logs = tl.where(is_missing[None, :], totals[:, None], logs)
+        _store(table, tl.load(record + OUTPUTS) + unit, units - unit, stride, logs)
+
+
+@triton.jit
+def _weight_block(records, first_record, node_blocks, edge_blocks, NODES: tl.constexpr, EDGES: tl.constexpr):
+    """This block's record, and its first unit and term. Blocks that read the same lines are neighbours."""
+    block = tl.program_id(0) % (node_blocks * edge_blocks)
+    record = records + (first_record + tl.program_id(0) // (node_blocks * edge_blocks)) * RECORD
+    return record, block // edge_blocks * NODES, block % edge_blocks * EDGES
+
+
+@triton.jit
+def _add_counts(totals, offsets, exist, counts, has_totals):
+    if has_totals:
+        counts += tl.load(totals + offsets, exist)
+    tl.store(totals + offsets, counts, exist)
+
+
+_COUNTING = ["first_record", "node_blocks", "edge_blocks", "has_totals"]
+
+
+@triton.jit(do_not_specialize=_COUNTING)
+def count_terms(
+    table,
+    stride,
+    weights,
+    totals,
+    records,
+    first_record,
+    node_blocks,
+    edge_blocks,
+    has_totals,
+    ROWS: tl.constexpr,
+    NODES: tl.constexpr,
+    EDGES: tl.constexpr,
+    ALIGN: tl.constexpr,
+    PRECISION: tl.constexpr,
+):
+    """The flows of a block of weights, summed over all rows."""
+    record, unit, term = _weight_block(records, first_record, node_blocks, edge_blocks, NODES, EDGES)
+    place, units, width = _matrix(record, ALIGN)
+    if (unit < units) & (term < width):
+        flows, outputs = tl.load(record + FLOWS) + unit, tl.load(record + OUTPUTS) + unit
+        terms, shifts = tl.load(record + TERMS) + term, tl.load(record + SHIFT)
+        counts = tl.zeros((NODES, EDGES), table.dtype.element_ty)
+        lowest = tl.zeros((ROWS,), counts.dtype)
+        for row in range(0, stride, ROWS):
+            shift = tl.load(_line(table + row, shifts, stride, ROWS))
+            lowest = tl.minimum(lowest, tl.load(_line(table + row, shifts + 1, stride, ROWS)))
+            ratios = _ratios(table + row, stride, flows, outputs, units - unit, NODES, ROWS)
+            scaled = _load(table + row, terms, width - term, stride, NEVER, EDGES, ROWS) - shift[None, :]
+            counts = tl.dot(ratios, tl.trans(tl.exp(scaled)), counts, PRECISION, out_dtype=counts.dtype)
+        logs = _log_weights(weights + place, unit, units, term, width, NODES, EDGES)
+        counts *= tl.exp(logs)
+        if tl.min(lowest) < FAINT:
+            for row in range(stride):
+                if tl.load(table + row + (shifts + 1) * stride) < FAINT:
+                    flow = _load(table + row, flows, units - unit, stride, 0.0, NODES, 1)
+                    output = _load(table + row, outputs, units - unit, stride, 0.0, NODES, 1)
+                    own = _load(table + row, terms, width - term, stride, NEVER, EDGES, 1)
+                    own -= tl.load(table + row + shifts * stride)
+                    counts += _faint_flows(flow, output, logs + tl.trans(own))
+        offsets, exist = _entries(unit, units, term, width, NODES, EDGES)
+        _add_counts(totals + place, offsets, exist, counts, has_totals)
+
+
+@triton.jit(do_not_specialize=_COUNTING)
+def count_states(
+    table,
+    stride,
+    weights,
+    totals,
+    records,
+    first_record,
+    node_blocks,
+    edge_blocks,
+    has_totals,
+    ROWS: tl.constexpr,
+    NODES: tl.constexpr,
+    EDGES: tl.constexpr,
+    ALIGN: tl.constexpr,
+    PRECISION: tl.constexpr,
+):
+    """The same for weights that were looked up. A product with one-hot states takes the place of atomics."""
+    record, unit, term = _weight_block(records, first_record, node_blocks, edge_blocks, NODES, EDGES)
+    place, units, width = _matrix(record, ALIGN)
+    if (unit < units) & (term < width):
+        flows, variable = tl.load(record + FLOWS) + unit, tl.load(record + VARIABLE)
+        by_state = tl.zeros((EDGES, NODES), table.dtype.element_ty)
+        states = (term + tl.arange(0, EDGES)).to(by_state.dtype)
+        missing = tl.zeros((ROWS,), tl.int32)
+        for row in range(0, stride, ROWS):
+            evidence = tl.load(_line(table + row, variable, stride, ROWS))
+            missing |= (evidence != evidence).to(tl.int32)
+            hot = (states[:, None] == evidence[None, :]).to(by_state.dtype)
+            reached = _load(table + row, flows, units - unit, stride, 0.0, NODES, ROWS)
+            by_state = tl.dot(hot, tl.trans(reached), by_state, PRECISION, out_dtype=by_state.dtype)
+        counts = tl.trans(by_state)
+        if tl.max(missing) > 0:
+            unplaced = tl.zeros((NODES,), counts.dtype)
+            for row in range(0, stride, ROWS):
+                evidence = tl.load(_line(table + row, variable, stride, ROWS))
+                reached = _load(table + row, flows, units - unit, stride, 0.0, NODES, ROWS)
+                unplaced += tl.sum(tl.where((evidence != evidence)[None, :], reached, 0.0), 1)
+            log_totals = _finite(_log_totals(weights + place, unit, units, width, NODES))
+            logs = _log_weights(weights + place, unit, units, term, width, NODES, EDGES)
+            counts += unplaced[:, None] * tl.exp(logs - log_totals[:, None])
+        offsets, exist = _entries(unit, units, term, width, NODES, EDGES)
+        _add_counts(totals + place, offsets, exist, counts, has_totals)

@@ -1,0 +1,230 @@
+"""The passes over a `DenseCircuit` with shared weights on a GPU. None of them waits for the host."""
+
+import math
+from functools import cache
+from typing import NamedTuple
+
+import torch
+import triton
+from torch import Tensor
+
+from neurosym.circuit.dense import DenseCircuit
+from neurosym.engine.backend import Factors, Flows, Want, on_device, pull_back, ruled_out
+from neurosym.engine.gpu import dense_kernels as kernels
+from neurosym.engine.gpu.dense_program import program_of
+from neurosym.engine.gpu.launching import launch
+
+_SHARE_OF_MEMORY = 8  # The table takes at most one part in so many.
+_INTERPRETED_BYTES = 1 << 28
+_MOST_ROWS = 1 << 16  # so that offsets within a block of the table fit 32 bits
+_ALIGNMENT = 16  # bytes
+_LEAST = 16  # the shortest side of a matrix that Triton multiplies
+PRECISION = "tf32x3"
+
+
+class Blocks(NamedTuple):
+    """A kernel's share of the work: `tall` by `wide` results, from sums over `deep` values at once."""
+
+    tall: int
+    wide: int
+    deep: int
+    warps: int
+    stages: int = 2
+
+
+class Tuning(NamedTuple):
+    up: Blocks  # units, rows, terms
+    down: Blocks  # terms, rows, units
+    terms: Blocks  # units, terms, rows
+    states: Blocks  # units, states, rows
+    copy: Blocks  # lines, rows
+
+    @property
+    def rows(self) -> int:
+        """The table's width is a multiple of this."""
+        return max(self.up.wide, self.down.wide, self.terms.deep, self.states.deep, self.copy.wide)
+
+
+@cache
+def tuning(units: int, states: int, dtype: torch.dtype) -> Tuning:
+    most = 128 if dtype == torch.float32 else 32
+    side, edges = (min(max(triton.next_power_of_2(count), _LEAST), most) for count in (units, states))
+    deep, warps = min(side, 32), 8 if side > 64 else 4
+    chain = Blocks(side, 32, deep, warps)
+    return Tuning(
+        chain, chain, Blocks(side, side, 32, warps), Blocks(side, edges, 32, warps), Blocks(deep, 64, 1, 4)
+    )
+
+
+def _uninitialised(like: Tensor, *shape: int) -> Tensor:
+    """Under deterministic algorithms, `torch.empty` would fill it."""
+    storage = torch.UntypedStorage(math.prod(shape) * like.element_size(), device=like.device)
+    return like.new_empty(0).set_(storage, 0, shape)
+
+
+@cache
+def _table_bytes(device: torch.device) -> int:
+    if device.type != "cuda":
+        return _INTERPRETED_BYTES
+    return torch.cuda.get_device_properties(device).total_memory // _SHARE_OF_MEMORY
+
+
+class _Passes:
+    """The kernels of one circuit and its weights. `upward` makes the table that the others use."""
+
+    def __init__(self, circuit: DenseCircuit, factors: Factors, looks_up: bool) -> None:
+        assert factors.weights is not None
+        self.circuit, self.program = circuit, program_of(circuit, looks_up)
+        weights = factors.weights.contiguous()
+        self.weights = weights.clone() if weights.data_ptr() % _ALIGNMENT else weights
+        self.tuning = tuning(circuit.units, self.program.states, weights.dtype)
+        self.records, self.sums, self.sources, self.chains = (
+            on_device(self.program, name, weights.device) for name in ("records", "sums", "sources", "chains")
+        )
+        is_split = weights.is_cuda and weights.dtype == torch.float32
+        self.products = {
+            "ALIGN": 4 if self.program.is_aligned else 1,
+            "PRECISION": PRECISION if is_split else "ieee",
+        }
+        self.table: Tensor | None = None
+
+    def rows_at_once(self) -> int:
+        rows = _table_bytes(self.weights.device) // (self.program.num_lines * self.weights.element_size())
+        return max(min(rows, _MOST_ROWS) // self.tuning.rows, 1) * self.tuning.rows
+
+    def upward(self, factors: Factors, roots: Tensor) -> None:
+        """Fill `roots` with each row's log-value."""
+        program, rows = self.program, len(roots)
+        self.stride = triton.cdiv(rows, self.tuning.rows) * self.tuning.rows
+        self.table = None  # The last piece's goes before the next is made.
+        self.table = table = _uninitialised(roots, program.num_lines, self.stride)
+        if rows < self.stride:
+            table[: program.first_lines, rows:] = 0
+        given = table[: program.first_lines, :rows]
+        if not program.looks_up:
+            logs = factors.leaf_logs()
+            given.copy_(table.new_zeros(()) if logs is None else logs.T)
+            if factors.evidence is not None:
+                given.masked_fill_(ruled_out(self.circuit, factors.evidence).T, -math.inf)
+        elif factors.evidence is None:
+            given.fill_(math.nan)
+        else:
+            given.copy_(factors.evidence.T)
+        self._copying(kernels.look_up, program.looked_up, self.weights, self.records)
+        for stage in program.stages:
+            self._walk(kernels.upward, stage, self.tuning.up)
+        root = program.root
+        shift = table[root.shift, :rows] if program.stages else 0
+        torch.add(table[root.outputs, :rows], shift, out=roots)
+
+    def _seed(self, roots: Tensor, scale: Tensor | None) -> None:
+        seeds = self.table[self.program.root.flows]
+        if len(roots) < self.stride:
+            seeds.zero_()
+        is_possible = roots != -math.inf
+        torch.mul(is_possible, 1.0 if scale is None else scale, out=seeds[: len(roots)])
+
+    def downward(self, roots: Tensor, scale: Tensor | None) -> None:
+        self._seed(roots, scale)
+        for stage in reversed(self.program.stages):
+            self._walk(kernels.downward, stage, self.tuning.down)
+        self._copying(kernels.add_up, self.program.last_sums, self.sums, self.sources)
+
+    def count(self, totals: Tensor, has_totals: bool) -> None:
+        """After `downward`: store the weights' flows in `totals`, or add them if it `has_totals`."""
+        program = self.program
+        for kernel, records, width, blocks in (
+            (kernels.count_terms, program.chained, program.width, self.tuning.terms),
+            (kernels.count_states, program.looked_up, program.states, self.tuning.states),
+        ):
+            node_blocks, edge_blocks = (
+                triton.cdiv(self.circuit.units, blocks.tall),
+                triton.cdiv(width, blocks.wide),
+            )
+            launch(
+                kernel,
+                (len(records) * node_blocks * edge_blocks,),
+                *(self.table, self.stride, self.weights, totals, self.records),
+                *(records.start, node_blocks, edge_blocks, int(has_totals)),
+                ROWS=blocks.deep,
+                NODES=blocks.tall,
+                EDGES=blocks.wide,
+                num_warps=blocks.warps,
+                num_stages=blocks.stages,
+                **self.products,
+            )
+
+    def draw(self, roots: Tensor, states: Tensor) -> None:
+        self._seed(roots, None)
+        uniforms = torch.rand(len(self.records), self.stride, dtype=roots.dtype, device=roots.device)
+        blocks = self.tuning.copy
+        for stage in reversed(self.program.stages):
+            launch(
+                kernels.draw,
+                (len(stage) * self.stride // blocks.wide,),
+                *self._chains(stage),
+                *(uniforms, states, *states.shape),
+                ROWS=blocks.wide,
+                TALL=blocks.tall,
+            )
+
+    def _chains(self, stage: range) -> tuple[Tensor | int, ...]:
+        arrays = self.records, self.sums, self.sources, self.chains
+        return self.table, self.stride, self.weights, *arrays, stage.start
+
+    def _walk(self, kernel: "triton.JITFunction", stage: range, blocks: Blocks) -> None:
+        launch(
+            kernel,
+            (len(stage) * self.stride // blocks.wide,),
+            *self._chains(stage),
+            ROWS=blocks.wide,
+            TALL=blocks.tall,
+            DEEP=blocks.deep,
+            num_warps=blocks.warps,
+            num_stages=blocks.stages,
+            **self.products,
+        )
+
+    def _copying(self, kernel: "triton.JITFunction", items: range, *arrays: Tensor) -> None:
+        blocks = self.tuning.copy
+        launch(
+            kernel,
+            (len(items) * self.stride // blocks.wide,),
+            *(self.table, self.stride, *arrays, items.start),
+            ROWS=blocks.wide,
+            TALL=blocks.tall,
+            num_warps=blocks.warps,
+        )
+
+
+def flows(circuit: DenseCircuit, factors: Factors, want: Want, scale: Tensor | None) -> Flows:
+    """As `Backend.flows`, but the weights' flows are always added up."""
+    passes = _Passes(circuit, factors, looks_up=factors.leaves is None and not want.leaves)
+    template = factors.template()
+    leaf_width, weight_width = want.widths(circuit, factors.form)
+    roots, leaves = template.new_empty(len(template)), _uninitialised(template, len(template), leaf_width)
+    totals = _uninitialised(template, 1, weight_width) if len(roots) else template.new_zeros(1, weight_width)
+    for place, piece in factors.pieces(passes.rows_at_once()):
+        own = roots[place]
+        passes.upward(piece, own)
+        if want.leaves or want.weights:
+            passes.downward(own, None if scale is None else scale[place])
+        if want.weights:
+            passes.count(totals, has_totals=place.start > 0)
+        if want.leaves:
+            reached = passes.table[: circuit.one, : len(own)].T
+            leaves[place] = pull_back(reached, piece.leaves, want.gradients and piece.form.leaf_logits)
+    return Flows(roots, leaves, totals)
+
+
+def draw(circuit: DenseCircuit, factors: Factors) -> tuple[Tensor, Tensor]:
+    """Each row's log-value, and a sample for it."""
+    passes, template = _Passes(circuit, factors, looks_up=False), factors.template()
+    roots, states = (
+        template.new_empty(len(template)),
+        template.new_zeros(len(template), circuit.num_variables),
+    )
+    for place, piece in factors.pieces(passes.rows_at_once()):
+        passes.upward(piece, roots[place])
+        passes.draw(roots[place], states[place])
+    return roots, states
