@@ -1,5 +1,6 @@
 """The GPU's kernels for dense circuits. Without a GPU, they run in Triton's interpreter."""
 
+import importlib
 import math
 
 import pytest
@@ -14,8 +15,8 @@ from neurosym.pc.checks import all_states
 from neurosym.pc.learn import fitting
 from neurosym.pc.model import log_softmaxes
 
-pytest.importorskip("triton")
-from neurosym.engine.gpu import dense_launch
+tl = pytest.importorskip("triton.language")
+dense_launch = importlib.import_module("neurosym.engine.gpu.dense_launch")
 
 HAS_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if HAS_GPU else "cpu"
@@ -83,9 +84,9 @@ def test_extreme_and_zero_weights_are_exact(dtype, spread, tolerance):
 
 
 def test_wide_regions_and_a_batch_in_pieces(monkeypatch):
-    monkeypatch.setattr(dense_launch, "_MOST_ROWS", 1)
+    monkeypatch.setattr(dense_launch, "_table_bytes", lambda device: 1)
     circuit = DenseCircuit([35, 2], 33, [*INPUTS[:2], ("sum", [[0]]), ("hadamard", [[1, 2]])])
-    assert_same_flows(circuit, random_factors(circuit, 70), engine.WEIGHTS, torch.float64, 1e-10)
+    assert_same_flows(circuit, random_factors(circuit, 130), engine.WEIGHTS, torch.float64, 1e-10)
 
 
 def test_a_root_that_is_an_input_without_evidence_or_rows():
@@ -100,6 +101,7 @@ def test_samples_follow_the_posterior(shape, monkeypatch):
     if not HAS_GPU:  # The interpreter's time goes by blocks.
         blocks = dense_launch.Blocks(16, 4096, 16, 4)
         monkeypatch.setattr(dense_launch, "tuning", lambda *_: dense_launch.Tuning(*[blocks] * 5))
+        monkeypatch.setattr(dense_launch.kernels, "TILE", tl.constexpr(4096))
     circuit, draws = DenseCircuit(STATES, 3, SHAPES[shape]), 400_000 if HAS_GPU else 4096
     model = pc.ProbabilisticCircuit(circuit, circuit.groups, 2 * torch.randn(circuit.num_weights))
     evidence, states = torch.tensor([math.nan, 1, math.nan, math.nan]), all_states(circuit.cardinalities)

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from neurosym.circuit import MAX_SIZE, AnyCircuit
 from neurosym.circuit.dense import DenseCircuit, Step
-from neurosym.engine.backend import Backend, Factors, Flows, Want, on_device, pull_back, ruled_out
+from neurosym.engine.backend import Backend, Factors, Flows, Want, on_device, pull_back
+from neurosym.engine.dense_inputs import allowed_leaves
 
 _WORKSPACE_ELEMENTS = {"cpu": 1 << 24, "cuda": 1 << 29}
 # Some 25 nats above underflow, so that what does underflow beside such a weight is lost in rounding.
@@ -186,10 +187,7 @@ def _upward(
     )
     look_up = look_up and evidence is not None and bool(evidence.sum().isfinite())
     if not look_up:
-        logs = factors.leaf_logs()
-        leaves = (template.new_zeros(1, circuit.one) if logs is None else logs).expand(rows, -1)
-        if evidence is not None:
-            leaves = leaves.masked_fill(ruled_out(circuit, evidence), -math.inf)
+        leaves = allowed_leaves(circuit, factors)
     for step in circuit.steps:
         sources, matrix = on_device(step, "sources", device), weights[step.weights].view(step.shape)
         target = table[step.regions, :, : step.shape[1]]

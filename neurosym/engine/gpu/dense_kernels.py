@@ -15,32 +15,45 @@ RECORD, SUM, SOURCE = (tl.constexpr(len(kind._fields)) for kind in (Record, Sum,
 WEIGHTS, UNITS, WIDTH, TERMS, OUTPUTS, SHIFT, FLOWS, SENT, FIRST_SUM, END_SUM, FLOW_SUM, VARIABLE = (
     tl.constexpr(place) for place in range(len(Record._fields))
 )
+TILE = tl.constexpr(128)  # rows
 NEVER = tl.constexpr(float("-inf"))
 FAINT = tl.constexpr(-50.0)  # 37 nats above underflow in float32, which is more than float64's rounding
+_SHAPE = ["lines", "rows"]
 
 
 @triton.jit
-def _block(table, line, stride, LINES: tl.constexpr, ROWS: tl.constexpr):
-    return table + line * stride + (tl.arange(0, LINES)[:, None] * stride + tl.arange(0, ROWS)[None, :])
+def _from_row(table, lines, row):
+    """The table is `(tiles, lines, TILE)`, so that offsets within a block of lines are constants."""
+    tile = tl.cast(row, tl.int64) // TILE
+    return table + tile * lines * TILE + (row - tile * TILE)
 
 
 @triton.jit
-def _load(table, line, count, stride, other, LINES: tl.constexpr, ROWS: tl.constexpr):
+def _share(first, rows, ROWS: tl.constexpr):
+    """This block's item and its first row. Blocks that read the same weights are neighbours."""
+    return first + tl.program_id(0) // (rows // ROWS), tl.program_id(0) % (rows // ROWS) * ROWS
+
+
+@triton.jit
+def _block(table, line, LINES: tl.constexpr, ROWS: tl.constexpr):
+    return table + line * TILE + (tl.arange(0, LINES)[:, None] * TILE + tl.arange(0, ROWS)[None, :])
+
+
+@triton.jit
+def _load(table, line, count, other, LINES: tl.constexpr, ROWS: tl.constexpr):
     """`(LINES, ROWS)`, with `other` past the first `count` lines."""
-    return tl.load(_block(table, line, stride, LINES, ROWS), tl.arange(0, LINES)[:, None] < count, other)
+    return tl.load(_block(table, line, LINES, ROWS), tl.arange(0, LINES)[:, None] < count, other)
 
 
 @triton.jit
-def _store(table, line, count, stride, values):
+def _store(table, line, count, values):
     LINES: tl.constexpr = values.shape[0]
-    tl.store(
-        _block(table, line, stride, LINES, values.shape[1]), values, tl.arange(0, LINES)[:, None] < count
-    )
+    tl.store(_block(table, line, LINES, values.shape[1]), values, tl.arange(0, LINES)[:, None] < count)
 
 
 @triton.jit
-def _line(table, line, stride, ROWS: tl.constexpr):
-    return table + line * stride + tl.arange(0, ROWS)
+def _line(table, line, ROWS: tl.constexpr):
+    return table + line * TILE + tl.arange(0, ROWS)
 
 
 @triton.jit
@@ -70,7 +83,7 @@ def _finite(shift):
 
 
 @triton.jit
-def _add_lines(table, stride, sums, sources, number, TALL: tl.constexpr, ROWS: tl.constexpr):
+def _add_lines(table, sums, sources, number, TALL: tl.constexpr, ROWS: tl.constexpr):
     """Store a `Sum`. Returns the largest value in each column."""
     own = sums + number * SUM
     target, length = tl.load(own), tl.load(own + 1).to(tl.int32)
@@ -81,22 +94,22 @@ def _add_lines(table, stride, sums, sources, number, TALL: tl.constexpr, ROWS: t
         total = tl.zeros((TALL, ROWS), largest.dtype)
         for source in range(first_source, end_source):
             fields = sources + source * SOURCE
-            line, step, shift = tl.load(fields), tl.load(fields + 1), tl.load(fields + 2)
+            line, step, shift = tl.load(fields), tl.load(fields + 1).to(tl.int32), tl.load(fields + 2)
             columns = table + tl.arange(0, ROWS)[None, :]
-            values = tl.load(columns + (line + lines * step) * stride, lines < length, 0.0)
+            values = tl.load(columns + line * TILE + lines * step * TILE, lines < length, 0.0)
             has_shift = tl.full((1, ROWS), shift, tl.int64) >= 0
-            total += values + tl.load(columns + shift * stride, has_shift, 0.0)
-        _store(table, target + first, length - first, stride, total)
+            total += values + tl.load(columns + shift * TILE, has_shift, 0.0)
+        _store(table, target + first, length - first, total)
         largest = tl.maximum(largest, tl.max(tl.where(lines < length, total, NEVER), 0))
     return largest
 
 
 @triton.jit
-def _exact_outputs(table, stride, terms, shift, matrix, unit, units, width, TALL: tl.constexpr):
+def _exact_outputs(table, terms, shift, matrix, unit, units, width, TALL: tl.constexpr):
     largest = tl.full((TALL, shift.shape[0]), NEVER, shift.dtype)
     total = tl.zeros_like(largest)
     for term in range(width):
-        scaled = tl.load(_line(table, terms + term, stride, shift.shape[0])) - shift
+        scaled = tl.load(_line(table, terms + term, shift.shape[0])) - shift
         logs = _log_weights(matrix, unit, units, term, width, TALL, 1) + scaled[None, :]
         larger = tl.maximum(largest, logs)
         total = total * tl.exp(largest - _finite(larger)) + tl.exp(logs - _finite(larger))
@@ -104,18 +117,11 @@ def _exact_outputs(table, stride, terms, shift, matrix, unit, units, width, TALL
     return tl.log(total) + _finite(largest)
 
 
-@triton.jit
-def _chain(table, stride, chains, first_chain, ROWS: tl.constexpr):
-    """This block's columns of the table, and the ends of its records."""
-    tiles = stride // ROWS
-    chain = chains + first_chain + tl.program_id(0) // tiles
-    return tl.program_id(0) % tiles * ROWS, tl.load(chain), tl.load(chain + 1)
-
-
-@triton.jit(do_not_specialize=["first_chain"])
+@triton.jit(do_not_specialize=[*_SHAPE, "first_chain"])
 def upward(
     table,
-    stride,
+    lines,
+    rows,
     weights,
     records,
     sums,
@@ -128,49 +134,49 @@ def upward(
     ALIGN: tl.constexpr,
     PRECISION: tl.constexpr,
 ):
-    column, first, end = _chain(table, stride, chains, first_chain, ROWS)
-    table += column
+    chain, row = _share(first_chain, rows, ROWS)
+    table, first, end = _from_row(table, lines, row), tl.load(chains + chain), tl.load(chains + chain + 1)
     for region in range(first, end):
         record = records + region * RECORD
         place, units, width = _matrix(record, ALIGN)
         terms, outputs, shifts = tl.load(record + TERMS), tl.load(record + OUTPUTS), tl.load(record + SHIFT)
         largest = tl.full((ROWS,), NEVER, table.dtype.element_ty)
         for number in range(tl.load(record + FIRST_SUM), tl.load(record + END_SUM)):
-            largest = tl.maximum(largest, _add_lines(table, stride, sums, sources, number, TALL, ROWS))
+            largest = tl.maximum(largest, _add_lines(table, sums, sources, number, TALL, ROWS))
         tl.debug_barrier()
         shift, lowest = _finite(largest), tl.zeros_like(largest)
         for unit in range(0, units, TALL):
             total = tl.zeros((TALL, ROWS), shift.dtype)
             for term in range(0, width, DEEP):
                 matrix = tl.exp(_log_weights(weights + place, unit, units, term, width, TALL, DEEP))
-                scaled = _load(table, terms + term, width - term, stride, NEVER, DEEP, ROWS) - shift[None, :]
+                scaled = _load(table, terms + term, width - term, NEVER, DEEP, ROWS) - shift[None, :]
                 total = tl.dot(matrix, tl.exp(scaled), total, PRECISION, out_dtype=total.dtype)
             logs = tl.log(total)
             matters = (unit + tl.arange(0, TALL)[:, None] < units) & (largest[None, :] > NEVER)
             lowest = tl.minimum(lowest, tl.min(tl.where(matters, logs, 0.0), 0))
             if tl.min(lowest) < FAINT:
-                exact = _exact_outputs(table, stride, terms, shift, weights + place, unit, units, width, TALL)
+                exact = _exact_outputs(table, terms, shift, weights + place, unit, units, width, TALL)
                 logs = tl.where(logs < FAINT, exact, logs)
-            _store(table, outputs + unit, units - unit, stride, logs)
+            _store(table, outputs + unit, units - unit, logs)
         if units > 0:
-            tl.store(_line(table, shifts, stride, ROWS), shift)
-            tl.store(_line(table, shifts + 1, stride, ROWS), lowest)
+            tl.store(_line(table, shifts, ROWS), shift)
+            tl.store(_line(table, shifts + 1, ROWS), lowest)
         tl.debug_barrier()
 
 
 @triton.jit
-def _gather_flows(table, stride, sums, sources, record, TALL: tl.constexpr, ROWS: tl.constexpr):
+def _gather_flows(table, sums, sources, record, TALL: tl.constexpr, ROWS: tl.constexpr):
     number = tl.load(record + FLOW_SUM)
     if number >= 0:
-        _add_lines(table, stride, sums, sources, number, TALL, ROWS)
+        _add_lines(table, sums, sources, number, TALL, ROWS)
         tl.debug_barrier()
 
 
 @triton.jit
-def _ratios(table, stride, flows, outputs, count, LINES: tl.constexpr, ROWS: tl.constexpr):
+def _ratios(table, flows, outputs, count, LINES: tl.constexpr, ROWS: tl.constexpr):
     """Flows over outputs, and 0 where those are faint."""
-    logs = _load(table, outputs, count, stride, 0.0, LINES, ROWS)
-    return _load(table, flows, count, stride, 0.0, LINES, ROWS) * tl.exp(tl.where(logs < FAINT, NEVER, -logs))
+    logs = _load(table, outputs, count, 0.0, LINES, ROWS)
+    return _load(table, flows, count, 0.0, LINES, ROWS) * tl.exp(tl.where(logs < FAINT, NEVER, -logs))
 
 
 @triton.jit
@@ -179,10 +185,11 @@ def _faint_flows(flows, outputs, edges):
     return tl.where((outputs < FAINT) & (outputs > NEVER), flows * tl.exp(edges - outputs), 0.0)
 
 
-@triton.jit(do_not_specialize=["first_chain"])
+@triton.jit(do_not_specialize=[*_SHAPE, "first_chain"])
 def downward(
     table,
-    stride,
+    lines,
+    rows,
     weights,
     records,
     sums,
@@ -195,39 +202,40 @@ def downward(
     ALIGN: tl.constexpr,
     PRECISION: tl.constexpr,
 ):
-    column, first, end = _chain(table, stride, chains, first_chain, ROWS)
-    table += column
+    chain, row = _share(first_chain, rows, ROWS)
+    table, first, end = _from_row(table, lines, row), tl.load(chains + chain), tl.load(chains + chain + 1)
     for back in range(end - first):
         record = records + (end - 1 - back) * RECORD
         place, units, width = _matrix(record, ALIGN)
         terms, outputs, shifts = tl.load(record + TERMS), tl.load(record + OUTPUTS), tl.load(record + SHIFT)
         flows, sent = tl.load(record + FLOWS), tl.load(record + SENT)
-        _gather_flows(table, stride, sums, sources, record, TALL, ROWS)
+        _gather_flows(table, sums, sources, record, TALL, ROWS)
         if units > 0:
-            shift = tl.load(_line(table, shifts, stride, ROWS))
-            has_faint = tl.min(tl.load(_line(table, shifts + 1, stride, ROWS))) < FAINT
+            shift = tl.load(_line(table, shifts, ROWS))
+            has_faint = tl.min(tl.load(_line(table, shifts + 1, ROWS))) < FAINT
             for term in range(0, width, TALL):
                 total = tl.zeros((TALL, ROWS), shift.dtype)
                 for unit in range(0, units, DEEP):
                     matrix = tl.exp(_log_weights(weights + place, unit, units, term, width, DEEP, TALL))
-                    ratios = _ratios(table, stride, flows + unit, outputs + unit, units - unit, DEEP, ROWS)
+                    ratios = _ratios(table, flows + unit, outputs + unit, units - unit, DEEP, ROWS)
                     total = tl.dot(tl.trans(matrix), ratios, total, PRECISION, out_dtype=total.dtype)
-                scaled = _load(table, terms + term, width - term, stride, NEVER, TALL, ROWS) - shift[None, :]
+                scaled = _load(table, terms + term, width - term, NEVER, TALL, ROWS) - shift[None, :]
                 total *= tl.exp(scaled)
                 if has_faint:
                     for unit in range(units):
                         logs = tl.trans(_log_weights(weights + place, unit, units, term, width, 1, TALL))
-                        flow = tl.load(_line(table, flows + unit, stride, ROWS))
-                        output = tl.load(_line(table, outputs + unit, stride, ROWS))
+                        flow = tl.load(_line(table, flows + unit, ROWS))
+                        output = tl.load(_line(table, outputs + unit, ROWS))
                         total += _faint_flows(flow[None, :], output[None, :], logs + scaled)
-                _store(table, sent + term, width - term, stride, total)
+                _store(table, sent + term, width - term, total)
         tl.debug_barrier()
 
 
-@triton.jit(do_not_specialize=["first_chain", "rows", "num_variables"])
+@triton.jit(do_not_specialize=[*_SHAPE, "first_chain", "draws", "num_variables"])
 def draw(
     table,
-    stride,
+    lines,
+    rows,
     weights,
     records,
     sums,
@@ -236,54 +244,53 @@ def draw(
     first_chain,
     uniforms,
     states,
-    rows,
+    draws,
     num_variables,
     ROWS: tl.constexpr,
     TALL: tl.constexpr,
 ):
     """Like `downward`, but all of a row's flow takes one edge. Input regions write to `states` instead."""
-    column, first, end = _chain(table, stride, chains, first_chain, ROWS)
-    table += column
-    lines, own_rows = tl.arange(0, TALL)[:, None], column + tl.arange(0, ROWS)
+    chain, row = _share(first_chain, rows, ROWS)
+    table, first, end = _from_row(table, lines, row), tl.load(chains + chain), tl.load(chains + chain + 1)
+    tall, own_rows = tl.arange(0, TALL)[:, None], row + tl.arange(0, ROWS)
     for back in range(end - first):
         region = (end - 1 - back).to(tl.int64)
         record = records + region * RECORD
         place, units, width = _matrix(record, 1)
-        _gather_flows(table, stride, sums, sources, record, TALL, ROWS)
+        _gather_flows(table, sums, sources, record, TALL, ROWS)
         if units > 0:
             chosen = tl.full((ROWS,), -1, tl.int32)
             for unit in range(0, units, TALL):
-                flows = _load(table, tl.load(record + FLOWS) + unit, units - unit, stride, 0.0, TALL, ROWS)
-                chosen = tl.maximum(chosen, tl.max(tl.where(flows > 0, unit + lines, -1), 0))
+                flows = _load(table, tl.load(record + FLOWS) + unit, units - unit, 0.0, TALL, ROWS)
+                chosen = tl.maximum(chosen, tl.max(tl.where(flows > 0, unit + tall, -1), 0))
             is_reached = chosen >= 0
-            output = tl.load(_line(table, tl.load(record + OUTPUTS) + chosen, stride, ROWS), is_reached, 0.0)
-            shift = tl.load(_line(table, tl.load(record + SHIFT), stride, ROWS))
-            left, pick = tl.load(uniforms + region * stride + own_rows), tl.full((ROWS,), -1, tl.int32)
+            output = tl.load(_line(table, tl.load(record + OUTPUTS) + chosen, ROWS), is_reached, 0.0)
+            shift = tl.load(_line(table, tl.load(record + SHIFT), ROWS))
+            left, pick = tl.load(uniforms + region * rows + own_rows), tl.full((ROWS,), -1, tl.int32)
             for term in range(0, width, TALL):
-                exist = (term + lines < width) & is_reached[None, :]
-                logs = tl.load(weights + place + (chosen[None, :] * width + term + lines), exist, NEVER)
-                terms = _load(table, tl.load(record + TERMS) + term, width - term, stride, NEVER, TALL, ROWS)
+                exist = (term + tall < width) & is_reached[None, :]
+                logs = tl.load(weights + place + (chosen[None, :] * width + term + tall), exist, NEVER)
+                terms = _load(table, tl.load(record + TERMS) + term, width - term, NEVER, TALL, ROWS)
                 shares = tl.exp(logs + (terms - shift[None, :]) - output[None, :])
                 # The last possible edge that starts before the threshold, however the sums are rounded.
                 is_passed = (shares > 0) & (tl.cumsum(shares, 0) - shares <= left[None, :])
-                pick = tl.maximum(pick, tl.max(tl.where(is_passed, term + lines, -1), 0))
+                pick = tl.maximum(pick, tl.max(tl.where(is_passed, term + tall, -1), 0))
                 left -= tl.sum(shares, 0)
             variable = tl.load(record + VARIABLE)
             if variable >= 0:
                 places = own_rows.to(tl.int64) * num_variables + variable
-                tl.store(states + places, pick.to(shift.dtype), (pick >= 0) & (own_rows < rows))
+                tl.store(states + places, pick.to(shift.dtype), (pick >= 0) & (own_rows < draws))
             else:
                 for term in range(0, width, TALL):
-                    is_taken = (term + lines == pick[None, :]).to(shift.dtype)
-                    _store(table, tl.load(record + SENT) + term, width - term, stride, is_taken)
+                    is_taken = (term + tall == pick[None, :]).to(shift.dtype)
+                    _store(table, tl.load(record + SENT) + term, width - term, is_taken)
         tl.debug_barrier()
 
 
-@triton.jit(do_not_specialize=["first_sum"])
-def add_up(table, stride, sums, sources, first_sum, ROWS: tl.constexpr, TALL: tl.constexpr):
-    tiles = stride // ROWS
-    table += tl.program_id(0) % tiles * ROWS
-    _add_lines(table, stride, sums, sources, first_sum + tl.program_id(0) // tiles, TALL, ROWS)
+@triton.jit(do_not_specialize=[*_SHAPE, "first_sum"])
+def add_up(table, lines, rows, sums, sources, first_sum, ROWS: tl.constexpr, TALL: tl.constexpr):
+    number, row = _share(first_sum, rows, ROWS)
+    _add_lines(_from_row(table, lines, row), sums, sources, number, TALL, ROWS)
 
 
 @triton.jit
@@ -301,14 +308,13 @@ def _log_totals(matrix, unit, units, width, NODES: tl.constexpr):
     return tl.log(total) + _finite(largest)
 
 
-@triton.jit(do_not_specialize=["first_record"])
-def look_up(table, stride, weights, records, first_record, ROWS: tl.constexpr, TALL: tl.constexpr):
+@triton.jit(do_not_specialize=[*_SHAPE, "first_record"])
+def look_up(table, lines, rows, weights, records, first_record, ROWS: tl.constexpr, TALL: tl.constexpr):
     """An input's outputs: the weights of the state, of all states for NaN, and of none for anything else."""
-    tiles = stride // ROWS
-    table += tl.program_id(0) % tiles * ROWS
-    record = records + (first_record + tl.program_id(0) // tiles) * RECORD
+    region, row = _share(first_record, rows, ROWS)
+    table, record = _from_row(table, lines, row), records + region * RECORD
     place, units, width = _matrix(record, 1)
-    evidence = tl.load(_line(table, tl.load(record + VARIABLE), stride, ROWS))
+    evidence = tl.load(_line(table, tl.load(record + VARIABLE), ROWS))
     is_state = (evidence >= 0) & (evidence < width) & (evidence == tl.floor(evidence))
     states, is_missing = tl.where(is_state, evidence, 0.0).to(tl.int32), evidence != evidence
     has_missing = tl.max(is_missing.to(tl.int32)) > 0
@@ -319,7 +325,7 @@ def look_up(table, stride, weights, records, first_record, ROWS: tl.constexpr, T
         if has_missing:
             totals = _log_totals(weights + place, unit, units, width, TALL)
             logs = tl.where(is_missing[None, :], totals[:, None], logs)
-        _store(table, tl.load(record + OUTPUTS) + unit, units - unit, stride, logs)
+        _store(table, tl.load(record + OUTPUTS) + unit, units - unit, logs)
 
 
 @triton.jit
@@ -337,13 +343,14 @@ def _add_counts(totals, offsets, exist, counts, has_totals):
     tl.store(totals + offsets, counts, exist)
 
 
-_COUNTING = ["first_record", "node_blocks", "edge_blocks", "has_totals"]
+_COUNTING = [*_SHAPE, "first_record", "node_blocks", "edge_blocks", "has_totals"]
 
 
 @triton.jit(do_not_specialize=_COUNTING)
 def count_terms(
     table,
-    stride,
+    lines,
+    rows,
     weights,
     totals,
     records,
@@ -365,21 +372,23 @@ def count_terms(
         terms, shifts = tl.load(record + TERMS) + term, tl.load(record + SHIFT)
         counts = tl.zeros((NODES, EDGES), table.dtype.element_ty)
         lowest = tl.zeros((ROWS,), counts.dtype)
-        for row in range(0, stride, ROWS):
-            shift = tl.load(_line(table + row, shifts, stride, ROWS))
-            lowest = tl.minimum(lowest, tl.load(_line(table + row, shifts + 1, stride, ROWS)))
-            ratios = _ratios(table + row, stride, flows, outputs, units - unit, NODES, ROWS)
-            scaled = _load(table + row, terms, width - term, stride, NEVER, EDGES, ROWS) - shift[None, :]
+        for block in range(rows // ROWS):
+            part = _from_row(table, lines, block * ROWS)
+            shift = tl.load(_line(part, shifts, ROWS))
+            lowest = tl.minimum(lowest, tl.load(_line(part, shifts + 1, ROWS)))
+            ratios = _ratios(part, flows, outputs, units - unit, NODES, ROWS)
+            scaled = _load(part, terms, width - term, NEVER, EDGES, ROWS) - shift[None, :]
             counts = tl.dot(ratios, tl.trans(tl.exp(scaled)), counts, PRECISION, out_dtype=counts.dtype)
         logs = _log_weights(weights + place, unit, units, term, width, NODES, EDGES)
         counts *= tl.exp(logs)
         if tl.min(lowest) < FAINT:
-            for row in range(stride):
-                if tl.load(table + row + (shifts + 1) * stride) < FAINT:
-                    flow = _load(table + row, flows, units - unit, stride, 0.0, NODES, 1)
-                    output = _load(table + row, outputs, units - unit, stride, 0.0, NODES, 1)
-                    own = _load(table + row, terms, width - term, stride, NEVER, EDGES, 1)
-                    own -= tl.load(table + row + shifts * stride)
+            for row in range(rows):
+                part = _from_row(table, lines, row)
+                if tl.load(part + (shifts + 1) * TILE) < FAINT:
+                    flow = _load(part, flows, units - unit, 0.0, NODES, 1)
+                    output = _load(part, outputs, units - unit, 0.0, NODES, 1)
+                    own = _load(part, terms, width - term, NEVER, EDGES, 1)
+                    own -= tl.load(part + shifts * TILE)
                     counts += _faint_flows(flow, output, logs + tl.trans(own))
         offsets, exist = _entries(unit, units, term, width, NODES, EDGES)
         _add_counts(totals + place, offsets, exist, counts, has_totals)
@@ -388,7 +397,8 @@ def count_terms(
 @triton.jit(do_not_specialize=_COUNTING)
 def count_states(
     table,
-    stride,
+    lines,
+    rows,
     weights,
     totals,
     records,
@@ -410,18 +420,20 @@ def count_states(
         by_state = tl.zeros((EDGES, NODES), table.dtype.element_ty)
         states = (term + tl.arange(0, EDGES)).to(by_state.dtype)
         missing = tl.zeros((ROWS,), tl.int32)
-        for row in range(0, stride, ROWS):
-            evidence = tl.load(_line(table + row, variable, stride, ROWS))
+        for block in range(rows // ROWS):
+            part = _from_row(table, lines, block * ROWS)
+            evidence = tl.load(_line(part, variable, ROWS))
             missing |= (evidence != evidence).to(tl.int32)
             hot = (states[:, None] == evidence[None, :]).to(by_state.dtype)
-            reached = _load(table + row, flows, units - unit, stride, 0.0, NODES, ROWS)
+            reached = _load(part, flows, units - unit, 0.0, NODES, ROWS)
             by_state = tl.dot(hot, tl.trans(reached), by_state, PRECISION, out_dtype=by_state.dtype)
         counts = tl.trans(by_state)
         if tl.max(missing) > 0:
             unplaced = tl.zeros((NODES,), counts.dtype)
-            for row in range(0, stride, ROWS):
-                evidence = tl.load(_line(table + row, variable, stride, ROWS))
-                reached = _load(table + row, flows, units - unit, stride, 0.0, NODES, ROWS)
+            for block in range(rows // ROWS):
+                part = _from_row(table, lines, block * ROWS)
+                evidence = tl.load(_line(part, variable, ROWS))
+                reached = _load(part, flows, units - unit, 0.0, NODES, ROWS)
                 unplaced += tl.sum(tl.where((evidence != evidence)[None, :], reached, 0.0), 1)
             log_totals = _finite(_log_totals(weights + place, unit, units, width, NODES))
             logs = _log_weights(weights + place, unit, units, term, width, NODES, EDGES)

@@ -7,16 +7,17 @@ from typing import NamedTuple
 import torch
 import triton
 from torch import Tensor
+from torch.nn.functional import pad
 
 from neurosym.circuit.dense import DenseCircuit
-from neurosym.engine.backend import Factors, Flows, Want, on_device, pull_back, ruled_out
+from neurosym.engine.backend import Factors, Flows, Want, on_device, pull_back
+from neurosym.engine.dense_inputs import allowed_leaves
 from neurosym.engine.gpu import dense_kernels as kernels
 from neurosym.engine.gpu.dense_program import program_of
 from neurosym.engine.gpu.launching import launch
 
 _SHARE_OF_MEMORY = 8  # The table takes at most one part in so many.
 _INTERPRETED_BYTES = 1 << 28
-_MOST_ROWS = 1 << 16  # so that offsets within a block of the table fit 32 bits
 _ALIGNMENT = 16  # bytes
 _LEAST = 16  # the shortest side of a matrix that Triton multiplies
 PRECISION = "tf32x3"
@@ -30,6 +31,7 @@ class Blocks(NamedTuple):
     deep: int
     warps: int
     stages: int = 2
+    registers: int | None = None
 
 
 class Tuning(NamedTuple):
@@ -38,11 +40,6 @@ class Tuning(NamedTuple):
     terms: Blocks  # units, terms, rows
     states: Blocks  # units, states, rows
     copy: Blocks  # lines, rows
-
-    @property
-    def rows(self) -> int:
-        """The table's width is a multiple of this."""
-        return max(self.up.wide, self.down.wide, self.terms.deep, self.states.deep, self.copy.wide)
 
 
 @cache
@@ -86,43 +83,47 @@ class _Passes:
             "ALIGN": 4 if self.program.is_aligned else 1,
             "PRECISION": PRECISION if is_split else "ieee",
         }
-        self.table: Tensor | None = None
+        self.tile, self.rows, self.table = kernels.TILE.value, 0, weights[:0]
 
     def rows_at_once(self) -> int:
-        rows = _table_bytes(self.weights.device) // (self.program.num_lines * self.weights.element_size())
-        return max(min(rows, _MOST_ROWS) // self.tuning.rows, 1) * self.tuning.rows
+        tile_bytes = self.program.num_lines * self.tile * self.weights.element_size()
+        return max(_table_bytes(self.weights.device) // tile_bytes, 1) * self.tile
 
-    def upward(self, factors: Factors, roots: Tensor) -> None:
-        """Fill `roots` with each row's log-value."""
-        program, rows = self.program, len(roots)
-        self.stride = triton.cdiv(rows, self.tuning.rows) * self.tuning.rows
-        self.table = None  # The last piece's goes before the next is made.
-        self.table = table = _uninitialised(roots, program.num_lines, self.stride)
-        if rows < self.stride:
-            table[: program.first_lines, rows:] = 0
-        given = table[: program.first_lines, :rows]
+    def _write(self, first_line: int, values: Tensor) -> None:
+        """Fill lines from `values`, `(rows, lines)`. Rows that only complete a tile get zeros."""
+        spare = self.rows - len(values)
+        values = pad(values, (0, 0, 0, spare)) if spare else values
+        self.table.narrow(1, first_line, values.shape[1]).copy_(values.unflatten(0, (-1, self.tile)).mT)
+
+    def read(self, first_line: int, count: int, rows: int) -> Tensor:
+        """`(rows, count)`."""
+        return self.table.narrow(1, first_line, count).mT.flatten(0, 1)[:rows]
+
+    def upward(self, factors: Factors) -> Tensor:
+        """Each row's log-value."""
+        program, template = self.program, factors.template()
+        tiles = triton.cdiv(len(template), self.tile)
+        self.rows = tiles * self.tile
+        if tiles > len(self.table):
+            self.table = _uninitialised(template, tiles, program.num_lines, self.tile)
+        elif tiles < len(self.table):
+            self.table = self.table[:tiles]
         if not program.looks_up:
-            logs = factors.leaf_logs()
-            given.copy_(table.new_zeros(()) if logs is None else logs.T)
-            if factors.evidence is not None:
-                given.masked_fill_(ruled_out(self.circuit, factors.evidence).T, -math.inf)
+            self._write(0, allowed_leaves(self.circuit, factors))
         elif factors.evidence is None:
-            given.fill_(math.nan)
+            self.table[:, : self.circuit.num_variables] = math.nan
         else:
-            given.copy_(factors.evidence.T)
+            self._write(0, factors.evidence)
         self._copying(kernels.look_up, program.looked_up, self.weights, self.records)
         for stage in program.stages:
             self._walk(kernels.upward, stage, self.tuning.up)
         root = program.root
-        shift = table[root.shift, :rows] if program.stages else 0
-        torch.add(table[root.outputs, :rows], shift, out=roots)
+        shift = self.table[:, root.shift] if program.stages else 0
+        return (self.table[:, root.outputs] + shift).flatten()[: len(template)]
 
     def _seed(self, roots: Tensor, scale: Tensor | None) -> None:
-        seeds = self.table[self.program.root.flows]
-        if len(roots) < self.stride:
-            seeds.zero_()
         is_possible = roots != -math.inf
-        torch.mul(is_possible, 1.0 if scale is None else scale, out=seeds[: len(roots)])
+        self._write(self.program.root.flows, (is_possible if scale is None else is_possible * scale)[:, None])
 
     def downward(self, roots: Tensor, scale: Tensor | None) -> None:
         self._seed(roots, scale)
@@ -144,24 +145,25 @@ class _Passes:
             launch(
                 kernel,
                 (len(records) * node_blocks * edge_blocks,),
-                *(self.table, self.stride, self.weights, totals, self.records),
+                *(self.table, self.program.num_lines, self.rows, self.weights, totals, self.records),
                 *(records.start, node_blocks, edge_blocks, int(has_totals)),
                 ROWS=blocks.deep,
                 NODES=blocks.tall,
                 EDGES=blocks.wide,
                 num_warps=blocks.warps,
                 num_stages=blocks.stages,
+                maxnreg=blocks.registers,
                 **self.products,
             )
 
     def draw(self, roots: Tensor, states: Tensor) -> None:
         self._seed(roots, None)
-        uniforms = torch.rand(len(self.records), self.stride, dtype=roots.dtype, device=roots.device)
+        uniforms = torch.rand(len(self.records), self.rows, dtype=roots.dtype, device=roots.device)
         blocks = self.tuning.copy
         for stage in reversed(self.program.stages):
             launch(
                 kernels.draw,
-                (len(stage) * self.stride // blocks.wide,),
+                (len(stage) * self.rows // blocks.wide,),
                 *self._chains(stage),
                 *(uniforms, states, *states.shape),
                 ROWS=blocks.wide,
@@ -170,18 +172,19 @@ class _Passes:
 
     def _chains(self, stage: range) -> tuple[Tensor | int, ...]:
         arrays = self.records, self.sums, self.sources, self.chains
-        return self.table, self.stride, self.weights, *arrays, stage.start
+        return self.table, self.program.num_lines, self.rows, self.weights, *arrays, stage.start
 
     def _walk(self, kernel: "triton.JITFunction", stage: range, blocks: Blocks) -> None:
         launch(
             kernel,
-            (len(stage) * self.stride // blocks.wide,),
+            (len(stage) * self.rows // blocks.wide,),
             *self._chains(stage),
             ROWS=blocks.wide,
             TALL=blocks.tall,
             DEEP=blocks.deep,
             num_warps=blocks.warps,
             num_stages=blocks.stages,
+            maxnreg=blocks.registers,
             **self.products,
         )
 
@@ -189,8 +192,8 @@ class _Passes:
         blocks = self.tuning.copy
         launch(
             kernel,
-            (len(items) * self.stride // blocks.wide,),
-            *(self.table, self.stride, *arrays, items.start),
+            (len(items) * self.rows // blocks.wide,),
+            *(self.table, self.program.num_lines, self.rows, *arrays, items.start),
             ROWS=blocks.wide,
             TALL=blocks.tall,
             num_warps=blocks.warps,
@@ -205,14 +208,13 @@ def flows(circuit: DenseCircuit, factors: Factors, want: Want, scale: Tensor | N
     roots, leaves = template.new_empty(len(template)), _uninitialised(template, len(template), leaf_width)
     totals = _uninitialised(template, 1, weight_width) if len(roots) else template.new_zeros(1, weight_width)
     for place, piece in factors.pieces(passes.rows_at_once()):
-        own = roots[place]
-        passes.upward(piece, own)
+        roots[place] = own = passes.upward(piece)
         if want.leaves or want.weights:
             passes.downward(own, None if scale is None else scale[place])
         if want.weights:
             passes.count(totals, has_totals=place.start > 0)
         if want.leaves:
-            reached = passes.table[: circuit.one, : len(own)].T
+            reached = passes.read(0, circuit.one, len(own))
             leaves[place] = pull_back(reached, piece.leaves, want.gradients and piece.form.leaf_logits)
     return Flows(roots, leaves, totals)
 
@@ -225,6 +227,6 @@ def draw(circuit: DenseCircuit, factors: Factors) -> tuple[Tensor, Tensor]:
         template.new_zeros(len(template), circuit.num_variables),
     )
     for place, piece in factors.pieces(passes.rows_at_once()):
-        passes.upward(piece, roots[place])
+        roots[place] = passes.upward(piece)
         passes.draw(roots[place], states[place])
     return roots, states

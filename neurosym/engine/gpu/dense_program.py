@@ -15,6 +15,7 @@ from neurosym.circuit.circuit import first_leaves
 from neurosym.circuit.dense import DenseCircuit, Step
 
 NONE = -1
+_MOST_WEIGHTS = 2**31 - 1  # of one region, since offsets within it have 32 bits
 
 
 class Record(NamedTuple):
@@ -59,7 +60,7 @@ class DenseProgram:
     def __init__(self, circuit: DenseCircuit, looks_up: bool) -> None:
         self.looks_up, self._units = looks_up, circuit.units
         self.prepared: dict[Hashable, Any] = {}
-        self.first_lines = self.num_lines = circuit.num_variables if looks_up else circuit.one
+        self.num_lines = circuit.num_variables if looks_up else circuit.one
         self._sums, self._sources = list[Sum](), list[Source]()
         self._records = dict[int, Record]()
         self._children = dict[int, list[int]]()
@@ -123,6 +124,8 @@ class DenseProgram:
 
     def _record(self, step: Step, member: int, has_terms: bool) -> Record:
         _, units, width = step.shape
+        if units * width > _MOST_WEIGHTS:
+            raise ValueError(f"a region has {units * width:,} weights, and a GPU takes {_MOST_WEIGHTS:,}")
         if step.kind == "product":
             terms = outputs = self._lines(units)
             sent = flows = self._lines(units)
@@ -181,6 +184,11 @@ def _members(circuit: DenseCircuit) -> Iterator[tuple[int, Step, int]]:
             yield step.regions.start + member, step, member
 
 
+def _longest(stage: int) -> int:
+    """A stage lasts as long as its longest chain, and the first ones have the most short chains."""
+    return 3 + stage
+
+
 def _stages(children: dict[int, list[int]]) -> list[list[list[int]]]:
     """Each stage's chains, longest first. A region extends a chain if its other children are done by then."""
     stages, stage_of = list[list[list[int]]](), dict[int, int]()
@@ -189,7 +197,7 @@ def _stages(children: dict[int, list[int]]) -> list[list[list[int]]]:
         stage = max((stage_of.get(child, -1) for child in own), default=-1)
         latest = {child for child in own if stage_of.get(child) == stage}
         chain = ending_in.pop(latest.pop(), None) if len(latest) == 1 else None
-        if chain is None:
+        if chain is None or len(chain) >= _longest(stage):
             stage, chain = stage + 1, []
             if stage == len(stages):
                 stages.append([])

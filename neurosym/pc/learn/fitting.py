@@ -40,12 +40,21 @@ class CountedRows:
         if values.dim() != 2 or not len(values):
             raise ValueError(f"data must have shape (rows, variables), got {tuple(values.shape)}")
         self.total = len(values)
-        array = values.contiguous().numpy(force=True)
-        _, first, counts = np.unique(array.view(f"V{array[0].nbytes}"), return_index=True, return_counts=True)
+        distinct, counts = _distinct_rows(values.contiguous())
         # A very common row stays in several pieces, so that it is spread over the batches.
-        pieces = torch.from_numpy(-(-counts * len(counts) // (4 * self.total)))
-        self.values = values[torch.from_numpy(first).repeat_interleave(pieces)]
-        self.counts = (torch.from_numpy(counts) / pieces).repeat_interleave(pieces).to(values)
+        pieces = -(-counts * len(counts) // (4 * self.total))
+        self.values = distinct.repeat_interleave(pieces, 0)
+        self.counts = (counts / pieces).repeat_interleave(pieces).to(values)
+
+
+def _distinct_rows(values: Tensor) -> tuple[Tensor, Tensor]:
+    """In the order of their bytes on every device, and how often each occurs."""
+    if values.is_cuda:
+        distinct, counts = values.view(torch.uint8).unique(dim=0, return_counts=True)
+        return distinct.view(values.dtype), counts
+    array = values.numpy(force=True)  # On the CPU, numpy is much faster.
+    _, first, counts = np.unique(array.view(f"V{array[0].nbytes}"), return_index=True, return_counts=True)
+    return values[torch.from_numpy(first)], torch.from_numpy(counts).to(values.device)
 
 
 def _factors(model: ProbabilisticCircuit, weights: Tensor, values: Tensor) -> engine.Factors:
