@@ -99,7 +99,7 @@ def test_a_root_that_is_an_input_without_evidence_or_rows():
 @pytest.mark.parametrize("shape", SHAPES)
 def test_samples_follow_the_posterior(shape, monkeypatch):
     if not HAS_GPU:  # The interpreter's time goes by blocks.
-        blocks = dense_launch.Blocks(16, 4096, 16, 4)
+        blocks = dense_launch.Blocks(16, 4096, 16, 64)
         monkeypatch.setattr(dense_launch, "tuning", lambda *_: dense_launch.Tuning(*[blocks] * 5))
         monkeypatch.setattr(dense_launch.kernels, "TILE", tl.constexpr(4096))
     circuit, draws = DenseCircuit(STATES, 3, SHAPES[shape]), 400_000 if HAS_GPU else 4096

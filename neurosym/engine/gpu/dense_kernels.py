@@ -18,6 +18,7 @@ WEIGHTS, UNITS, WIDTH, TERMS, OUTPUTS, SHIFT, FLOWS, SENT, FIRST_SUM, END_SUM, F
 TILE = tl.constexpr(128)  # rows
 NEVER = tl.constexpr(float("-inf"))
 FAINT = tl.constexpr(-50.0)  # 37 nats above underflow in float32, which is more than float64's rounding
+FEW = tl.constexpr(16)  # lines at once on rare paths, which must not take the common path's registers
 _SHAPE = ["lines", "rows"]
 
 
@@ -105,16 +106,23 @@ def _add_lines(table, sums, sources, number, TALL: tl.constexpr, ROWS: tl.conste
 
 
 @triton.jit
-def _exact_outputs(table, terms, shift, matrix, unit, units, width, TALL: tl.constexpr):
-    largest = tl.full((TALL, shift.shape[0]), NEVER, shift.dtype)
-    total = tl.zeros_like(largest)
-    for term in range(width):
-        scaled = tl.load(_line(table, terms + term, shift.shape[0])) - shift
-        logs = _log_weights(matrix, unit, units, term, width, TALL, 1) + scaled[None, :]
-        larger = tl.maximum(largest, logs)
-        total = total * tl.exp(largest - _finite(larger)) + tl.exp(logs - _finite(larger))
-        largest = larger
-    return tl.log(total) + _finite(largest)
+def _mend_outputs(table, record, weights, shift):
+    """Make a region's faint outputs again, from logarithms."""
+    ROWS: tl.constexpr = shift.shape[0]
+    place, units, width = _matrix(record, 1)
+    terms, outputs = tl.load(record + TERMS), tl.load(record + OUTPUTS)
+    for unit in range(0, units, FEW):
+        largest = tl.full((FEW, ROWS), NEVER, shift.dtype)
+        total = tl.zeros_like(largest)
+        for term in range(width):
+            scaled = tl.load(_line(table, terms + term, ROWS)) - shift
+            edges = _log_weights(weights + place, unit, units, term, width, FEW, 1) + scaled[None, :]
+            larger = tl.maximum(largest, edges)
+            total = total * tl.exp(largest - _finite(larger)) + tl.exp(edges - _finite(larger))
+            largest = larger
+        logs = _load(table, outputs + unit, units - unit, 0.0, FEW, ROWS)
+        tl.debug_barrier()
+        _store(table, outputs + unit, units - unit, tl.where(logs < FAINT, tl.log(total) + largest, logs))
 
 
 @triton.jit(do_not_specialize=[*_SHAPE, "first_chain"])
@@ -131,6 +139,7 @@ def upward(
     ROWS: tl.constexpr,
     TALL: tl.constexpr,
     DEEP: tl.constexpr,
+    ADDED: tl.constexpr,
     ALIGN: tl.constexpr,
     PRECISION: tl.constexpr,
 ):
@@ -142,7 +151,7 @@ def upward(
         terms, outputs, shifts = tl.load(record + TERMS), tl.load(record + OUTPUTS), tl.load(record + SHIFT)
         largest = tl.full((ROWS,), NEVER, table.dtype.element_ty)
         for number in range(tl.load(record + FIRST_SUM), tl.load(record + END_SUM)):
-            largest = tl.maximum(largest, _add_lines(table, sums, sources, number, TALL, ROWS))
+            largest = tl.maximum(largest, _add_lines(table, sums, sources, number, ADDED, ROWS))
         tl.debug_barrier()
         shift, lowest = _finite(largest), tl.zeros_like(largest)
         for unit in range(0, units, TALL):
@@ -154,13 +163,13 @@ def upward(
             logs = tl.log(total)
             matters = (unit + tl.arange(0, TALL)[:, None] < units) & (largest[None, :] > NEVER)
             lowest = tl.minimum(lowest, tl.min(tl.where(matters, logs, 0.0), 0))
-            if tl.min(lowest) < FAINT:
-                exact = _exact_outputs(table, terms, shift, weights + place, unit, units, width, TALL)
-                logs = tl.where(logs < FAINT, exact, logs)
             _store(table, outputs + unit, units - unit, logs)
         if units > 0:
             tl.store(_line(table, shifts, ROWS), shift)
             tl.store(_line(table, shifts + 1, ROWS), lowest)
+        if tl.min(lowest) < FAINT:
+            tl.debug_barrier()
+            _mend_outputs(table, record, weights, shift)
         tl.debug_barrier()
 
 
@@ -185,6 +194,26 @@ def _faint_flows(flows, outputs, edges):
     return tl.where((outputs < FAINT) & (outputs > NEVER), flows * tl.exp(edges - outputs), 0.0)
 
 
+@triton.jit
+def _send_faint_flows(table, record, weights, shift):
+    ROWS: tl.constexpr = shift.shape[0]
+    place, units, width = _matrix(record, 1)
+    terms, outputs = tl.load(record + TERMS), tl.load(record + OUTPUTS)
+    flows, sent = tl.load(record + FLOWS), tl.load(record + SENT)
+    for term in range(0, width, FEW):
+        scaled = _load(table, terms + term, width - term, NEVER, FEW, ROWS) - shift[None, :]
+        total = _load(table, sent + term, width - term, 0.0, FEW, ROWS)
+        for unit in range(units):
+            logs = tl.trans(_log_weights(weights + place, unit, units, term, width, 1, FEW))
+            flow, output = (
+                tl.load(_line(table, flows + unit, ROWS)),
+                tl.load(_line(table, outputs + unit, ROWS)),
+            )
+            total += _faint_flows(flow[None, :], output[None, :], logs + scaled)
+        tl.debug_barrier()
+        _store(table, sent + term, width - term, total)
+
+
 @triton.jit(do_not_specialize=[*_SHAPE, "first_chain"])
 def downward(
     table,
@@ -199,6 +228,7 @@ def downward(
     ROWS: tl.constexpr,
     TALL: tl.constexpr,
     DEEP: tl.constexpr,
+    ADDED: tl.constexpr,
     ALIGN: tl.constexpr,
     PRECISION: tl.constexpr,
 ):
@@ -209,10 +239,10 @@ def downward(
         place, units, width = _matrix(record, ALIGN)
         terms, outputs, shifts = tl.load(record + TERMS), tl.load(record + OUTPUTS), tl.load(record + SHIFT)
         flows, sent = tl.load(record + FLOWS), tl.load(record + SENT)
-        _gather_flows(table, sums, sources, record, TALL, ROWS)
+        _gather_flows(table, sums, sources, record, ADDED, ROWS)
         if units > 0:
             shift = tl.load(_line(table, shifts, ROWS))
-            has_faint = tl.min(tl.load(_line(table, shifts + 1, ROWS))) < FAINT
+            lowest = tl.load(_line(table, shifts + 1, ROWS))
             for term in range(0, width, TALL):
                 total = tl.zeros((TALL, ROWS), shift.dtype)
                 for unit in range(0, units, DEEP):
@@ -221,13 +251,10 @@ def downward(
                     total = tl.dot(tl.trans(matrix), ratios, total, PRECISION, out_dtype=total.dtype)
                 scaled = _load(table, terms + term, width - term, NEVER, TALL, ROWS) - shift[None, :]
                 total *= tl.exp(scaled)
-                if has_faint:
-                    for unit in range(units):
-                        logs = tl.trans(_log_weights(weights + place, unit, units, term, width, 1, TALL))
-                        flow = tl.load(_line(table, flows + unit, ROWS))
-                        output = tl.load(_line(table, outputs + unit, ROWS))
-                        total += _faint_flows(flow[None, :], output[None, :], logs + scaled)
                 _store(table, sent + term, width - term, total)
+            if tl.min(lowest) < FAINT:
+                tl.debug_barrier()
+                _send_faint_flows(table, record, weights, shift)
         tl.debug_barrier()
 
 
@@ -296,11 +323,10 @@ def add_up(table, lines, rows, sums, sources, first_sum, ROWS: tl.constexpr, TAL
 @triton.jit
 def _log_totals(matrix, unit, units, width, NODES: tl.constexpr):
     """The log of the sum of each node's weights."""
-    EDGES: tl.constexpr = 16
     largest = tl.full((NODES,), NEVER, matrix.dtype.element_ty)
     total = tl.zeros_like(largest)
-    for term in range(0, width, EDGES):
-        logs = _log_weights(matrix, unit, units, term, width, NODES, EDGES)
+    for term in range(0, width, FEW):
+        logs = _log_weights(matrix, unit, units, term, width, NODES, FEW)
         larger = tl.maximum(largest, tl.max(logs, 1))
         shift = _finite(larger)
         total = total * tl.exp(largest - shift) + tl.sum(tl.exp(logs - shift[:, None]), 1)
@@ -337,10 +363,44 @@ def _weight_block(records, first_record, node_blocks, edge_blocks, NODES: tl.con
 
 
 @triton.jit
-def _add_counts(totals, offsets, exist, counts, has_totals):
+def _add_counts(totals, unit, units, term, width, counts, has_totals):
+    offsets, exist = _entries(unit, units, term, width, counts.shape[0], counts.shape[1])
     if has_totals:
         counts += tl.load(totals + offsets, exist)
+        tl.debug_barrier()  # Several threads may have read one total.
     tl.store(totals + offsets, counts, exist)
+
+
+@triton.jit
+def _count_faint_flows(table, lines, rows, record, weights, unit, term, NODES: tl.constexpr):
+    """`(NODES, FEW)`, from the rows that have any."""
+    place, units, width = _matrix(record, 1)
+    flows, outputs = tl.load(record + FLOWS) + unit, tl.load(record + OUTPUTS) + unit
+    terms, shifts = tl.load(record + TERMS) + term, tl.load(record + SHIFT)
+    logs = _log_weights(weights + place, unit, units, term, width, NODES, FEW)
+    counts = tl.zeros_like(logs)
+    for row in range(rows):
+        part = _from_row(table, lines, row)
+        if tl.load(part + (shifts + 1) * TILE) < FAINT:
+            flow = _load(part, flows, units - unit, 0.0, NODES, 1)
+            output = _load(part, outputs, units - unit, 0.0, NODES, 1)
+            scaled = _load(part, terms, width - term, NEVER, FEW, 1) - tl.load(part + shifts * TILE)
+            counts += _faint_flows(flow, output, logs + tl.trans(scaled))
+    return counts
+
+
+@triton.jit
+def _flows_of_missing(table, lines, rows, record, unit, NODES: tl.constexpr):
+    """For each node, the flow of the rows that lack its variable."""
+    flows, units = tl.load(record + FLOWS) + unit, tl.load(record + UNITS)
+    total = tl.zeros((NODES, FEW), table.dtype.element_ty)
+    for block in range(rows // FEW):
+        part = _from_row(table, lines, block * FEW)
+        evidence = tl.load(_line(part, tl.load(record + VARIABLE), FEW))
+        total += tl.where(
+            (evidence != evidence)[None, :], _load(part, flows, units - unit, 0.0, NODES, FEW), 0.0
+        )
+    return tl.sum(total, 1)
 
 
 _COUNTING = [*_SHAPE, "first_record", "node_blocks", "edge_blocks", "has_totals"]
@@ -379,19 +439,13 @@ def count_terms(
             ratios = _ratios(part, flows, outputs, units - unit, NODES, ROWS)
             scaled = _load(part, terms, width - term, NEVER, EDGES, ROWS) - shift[None, :]
             counts = tl.dot(ratios, tl.trans(tl.exp(scaled)), counts, PRECISION, out_dtype=counts.dtype)
-        logs = _log_weights(weights + place, unit, units, term, width, NODES, EDGES)
-        counts *= tl.exp(logs)
+        counts *= tl.exp(_log_weights(weights + place, unit, units, term, width, NODES, EDGES))
+        _add_counts(totals + place, unit, units, term, width, counts, has_totals)
         if tl.min(lowest) < FAINT:
-            for row in range(rows):
-                part = _from_row(table, lines, row)
-                if tl.load(part + (shifts + 1) * TILE) < FAINT:
-                    flow = _load(part, flows, units - unit, 0.0, NODES, 1)
-                    output = _load(part, outputs, units - unit, 0.0, NODES, 1)
-                    own = _load(part, terms, width - term, NEVER, EDGES, 1)
-                    own -= tl.load(part + shifts * TILE)
-                    counts += _faint_flows(flow, output, logs + tl.trans(own))
-        offsets, exist = _entries(unit, units, term, width, NODES, EDGES)
-        _add_counts(totals + place, offsets, exist, counts, has_totals)
+            tl.debug_barrier()
+            for first in range(term, min(term + EDGES, width), FEW):
+                faint = _count_faint_flows(table, lines, rows, record, weights, unit, first, NODES)
+                _add_counts(totals + place, unit, units, first, width, faint, True)
 
 
 @triton.jit(do_not_specialize=_COUNTING)
@@ -427,16 +481,12 @@ def count_states(
             hot = (states[:, None] == evidence[None, :]).to(by_state.dtype)
             reached = _load(part, flows, units - unit, 0.0, NODES, ROWS)
             by_state = tl.dot(hot, tl.trans(reached), by_state, PRECISION, out_dtype=by_state.dtype)
-        counts = tl.trans(by_state)
+        _add_counts(totals + place, unit, units, term, width, tl.trans(by_state), has_totals)
         if tl.max(missing) > 0:
-            unplaced = tl.zeros((NODES,), counts.dtype)
-            for block in range(rows // ROWS):
-                part = _from_row(table, lines, block * ROWS)
-                evidence = tl.load(_line(part, variable, ROWS))
-                reached = _load(part, flows, units - unit, 0.0, NODES, ROWS)
-                unplaced += tl.sum(tl.where((evidence != evidence)[None, :], reached, 0.0), 1)
+            tl.debug_barrier()
+            unplaced = _flows_of_missing(table, lines, rows, record, unit, NODES)
             log_totals = _finite(_log_totals(weights + place, unit, units, width, NODES))
-            logs = _log_weights(weights + place, unit, units, term, width, NODES, EDGES)
-            counts += unplaced[:, None] * tl.exp(logs - log_totals[:, None])
-        offsets, exist = _entries(unit, units, term, width, NODES, EDGES)
-        _add_counts(totals + place, offsets, exist, counts, has_totals)
+            for first in range(term, min(term + EDGES, width), FEW):
+                logs = _log_weights(weights + place, unit, units, first, width, NODES, FEW)
+                spread = unplaced[:, None] * tl.exp(logs - log_totals[:, None])
+                _add_counts(totals + place, unit, units, first, width, spread, True)

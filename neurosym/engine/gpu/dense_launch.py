@@ -20,6 +20,7 @@ _SHARE_OF_MEMORY = 8  # The table takes at most one part in so many.
 _INTERPRETED_BYTES = 1 << 28
 _ALIGNMENT = 16  # bytes
 _LEAST = 16  # the shortest side of a matrix that Triton multiplies
+_ADDED_BY_A_WARP = 1024  # values at once
 PRECISION = "tf32x3"
 
 
@@ -182,6 +183,7 @@ class _Passes:
             ROWS=blocks.wide,
             TALL=blocks.tall,
             DEEP=blocks.deep,
+            ADDED=min(blocks.tall, _ADDED_BY_A_WARP * blocks.warps // blocks.wide),
             num_warps=blocks.warps,
             num_stages=blocks.stages,
             maxnreg=blocks.registers,
