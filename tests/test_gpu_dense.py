@@ -2,6 +2,9 @@
 
 import importlib
 import math
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -39,10 +42,21 @@ SHAPES = {
 }
 
 
+def use_tiles(monkeypatch, rows):
+    """The interpreter's time goes by blocks, so it gets one for each tile."""
+    chain, square = dense_launch.Blocks(16, rows, 16, 64), dense_launch.Blocks(16, 16, rows, 4)
+    monkeypatch.setattr(
+        dense_launch, "tuning", lambda *_: dense_launch.Tuning(chain, chain, square, square, chain)
+    )
+    monkeypatch.setattr(dense_launch.kernels, "TILE", tl.constexpr(rows))
+
+
 @pytest.fixture(autouse=True)
 def kernels(monkeypatch):
     for module in (matmul, fitting):
         monkeypatch.setattr(module, "runs_kernels", lambda values: values.device.type == DEVICE)
+    if not HAS_GPU:
+        use_tiles(monkeypatch, 16)
 
 
 def random_factors(circuit, rows, spread=1.0):
@@ -85,8 +99,9 @@ def test_extreme_and_zero_weights_are_exact(dtype, spread, tolerance):
 
 def test_wide_regions_and_a_batch_in_pieces(monkeypatch):
     monkeypatch.setattr(dense_launch, "_table_bytes", lambda device: 1)
-    circuit = DenseCircuit([35, 2], 33, [*INPUTS[:2], ("sum", [[0]]), ("hadamard", [[1, 2]])])
-    assert_same_flows(circuit, random_factors(circuit, 130), engine.WEIGHTS, torch.float64, 1e-10)
+    circuit = DenseCircuit([17, 2], 17, [*INPUTS[:2], ("sum", [[0]]), ("hadamard", [[1, 2]])])
+    rows = dense_launch.kernels.TILE.value + 2
+    assert_same_flows(circuit, random_factors(circuit, rows), engine.WEIGHTS, torch.float64, 1e-10)
 
 
 def test_a_root_that_is_an_input_without_evidence_or_rows():
@@ -98,10 +113,8 @@ def test_a_root_that_is_an_input_without_evidence_or_rows():
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_samples_follow_the_posterior(shape, monkeypatch):
-    if not HAS_GPU:  # The interpreter's time goes by blocks.
-        blocks = dense_launch.Blocks(16, 4096, 16, 64)
-        monkeypatch.setattr(dense_launch, "tuning", lambda *_: dense_launch.Tuning(*[blocks] * 5))
-        monkeypatch.setattr(dense_launch.kernels, "TILE", tl.constexpr(4096))
+    if not HAS_GPU:
+        use_tiles(monkeypatch, 4096)
     circuit, draws = DenseCircuit(STATES, 3, SHAPES[shape]), 400_000 if HAS_GPU else 4096
     model = pc.ProbabilisticCircuit(circuit, circuit.groups, 2 * torch.randn(circuit.num_weights))
     evidence, states = torch.tensor([math.nan, 1, math.nan, math.nan]), all_states(circuit.cardinalities)
@@ -124,6 +137,43 @@ def test_the_fused_update_is_the_plain_one(pseudocount, monkeypatch):
         results.append(weights.clone())
         fitting._maximise(model, results[-1], flows.clone(), pseudocount, 0.4)
     torch.testing.assert_close(*results)
+
+
+COMPILE_KERNELS = """
+import torch, triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from triton.runtime.jit import mangle_type
+from neurosym import engine
+from neurosym.circuit.dense import DenseCircuit
+from neurosym.engine.gpu import dense_launch, dense_update
+
+compiled = set()
+
+def launch(kernel, grid, *arguments, **constants):
+    options = {name: constants.pop(name) for name in list(constants) if name not in kernel.arg_names}
+    kinds = ["i32" if type(each) is int else mangle_type(each) for each in arguments]
+    signature = dict(zip(kernel.arg_names, kinds)) | dict.fromkeys(constants, "constexpr")
+    if kernel not in compiled:
+        source = ASTSource(kernel, signature, constants)
+        assert triton.compile(source, target=GPUTarget("cuda", 90, 32), options=options).asm["cubin"]
+        compiled.add(kernel)
+
+dense_launch.launch = dense_update.launch = launch
+dense_launch._splits = lambda device, dtype: True
+circuit = DenseCircuit([4], 4, [("input", 0), ("sum", [[0]])])
+factors = engine.Factors(None, torch.zeros(1, circuit.num_weights))
+dense_launch.flows(circuit, factors, engine.WEIGHTS, None)
+dense_launch.draw(circuit, factors)
+dense_update.blend(torch.zeros(2, 512), torch.zeros(2, 512), 0.1, 0.5)
+assert len(compiled) == 8
+"""
+
+
+@pytest.mark.skipif(HAS_GPU, reason="the other tests compile them")
+def test_the_kernels_compile_for_a_real_gpu():
+    environment = os.environ | {"TRITON_INTERPRET": "0"}
+    subprocess.run([sys.executable, "-c", COMPILE_KERNELS], env=environment, check=True)
 
 
 def wide_model(kind, units):

@@ -6,6 +6,8 @@ and so are its flows. A block of threads takes `ROWS` columns of the table, make
 sums over `DEEP` lines at once.
 """
 
+import math
+
 import triton
 import triton.language as tl
 
@@ -16,8 +18,11 @@ WEIGHTS, UNITS, WIDTH, TERMS, OUTPUTS, SHIFT, FLOWS, SENT, FIRST_SUM, END_SUM, F
     tl.constexpr(place) for place in range(len(Record._fields))
 )
 TILE = tl.constexpr(128)  # rows
-NEVER = tl.constexpr(float("-inf"))
-FAINT = tl.constexpr(-50.0)  # 37 nats above underflow in float32, which is more than float64's rounding
+NEVER = tl.constexpr(-math.inf)
+LOG2_E = tl.constexpr(math.log2(math.e))
+FAINT = tl.constexpr(
+    -50.0
+)  # 37 nats above float32's underflow, so what is lost beside it is under any rounding
 FEW = tl.constexpr(16)  # lines at once on rare paths, which must not take the common path's registers
 _SHAPE = ["lines", "rows"]
 
@@ -79,8 +84,41 @@ def _log_weights(matrix, unit, units, term, width, NODES: tl.constexpr, EDGES: t
 
 
 @triton.jit
+def _factor(matrix, unit, units, term, width, NODES: tl.constexpr, EDGES: tl.constexpr):
+    """Weights for a product. Those that do not exist are 1, which costs nothing, and must meet zeros."""
+    offsets, exist = _entries(unit, units, term, width, NODES, EDGES)
+    return _exp(tl.load(matrix + offsets, exist, 0.0))
+
+
+@triton.jit
+def _exp(logs):
+    """Without subnormal results, which would double the work."""
+    return tl.exp2(logs * LOG2_E)
+
+
+@triton.jit
 def _finite(shift):
     return tl.where(shift == NEVER, 0.0, shift)
+
+
+@triton.jit
+def _halves(values):
+    # Rounded in integers, since a GPU converts single values to bfloat16 as slowly as it takes `exp`.
+    high = ((values.to(tl.uint32, bitcast=True) + 0x8000) >> 16 << 16).to(tl.float32, bitcast=True)
+    return high.to(tl.bfloat16), (values - high).to(tl.bfloat16)
+
+
+@triton.jit
+def _product(left, right, total, SPLIT: tl.constexpr, LEFT_FITS: tl.constexpr = False):
+    """`total + left @ right`. `SPLIT` takes each factor as a sum of two bfloat16s, which keep 17 bits."""
+    if SPLIT:
+        left_high, left_low = _halves(left)
+        right_high, right_low = _halves(right)
+        if not LEFT_FITS:
+            total = tl.dot(left_low, right_high, total)
+        return tl.dot(left_high, right_high, tl.dot(left_high, right_low, total))
+    else:
+        return tl.dot(left, right, total, "ieee", out_dtype=total.dtype)
 
 
 @triton.jit
@@ -141,7 +179,7 @@ def upward(
     DEEP: tl.constexpr,
     ADDED: tl.constexpr,
     ALIGN: tl.constexpr,
-    PRECISION: tl.constexpr,
+    SPLIT: tl.constexpr,
 ):
     chain, row = _share(first_chain, rows, ROWS)
     table, first, end = _from_row(table, lines, row), tl.load(chains + chain), tl.load(chains + chain + 1)
@@ -157,9 +195,9 @@ def upward(
         for unit in range(0, units, TALL):
             total = tl.zeros((TALL, ROWS), shift.dtype)
             for term in range(0, width, DEEP):
-                matrix = tl.exp(_log_weights(weights + place, unit, units, term, width, TALL, DEEP))
+                matrix = _factor(weights + place, unit, units, term, width, TALL, DEEP)
                 scaled = _load(table, terms + term, width - term, NEVER, DEEP, ROWS) - shift[None, :]
-                total = tl.dot(matrix, tl.exp(scaled), total, PRECISION, out_dtype=total.dtype)
+                total = _product(matrix, _exp(scaled), total, SPLIT)
             logs = tl.log(total)
             matters = (unit + tl.arange(0, TALL)[:, None] < units) & (largest[None, :] > NEVER)
             lowest = tl.minimum(lowest, tl.min(tl.where(matters, logs, 0.0), 0))
@@ -185,7 +223,7 @@ def _gather_flows(table, sums, sources, record, TALL: tl.constexpr, ROWS: tl.con
 def _ratios(table, flows, outputs, count, LINES: tl.constexpr, ROWS: tl.constexpr):
     """Flows over outputs, and 0 where those are faint."""
     logs = _load(table, outputs, count, 0.0, LINES, ROWS)
-    return _load(table, flows, count, 0.0, LINES, ROWS) * tl.exp(tl.where(logs < FAINT, NEVER, -logs))
+    return _load(table, flows, count, 0.0, LINES, ROWS) * _exp(tl.where(logs < FAINT, NEVER, -logs))
 
 
 @triton.jit
@@ -230,7 +268,7 @@ def downward(
     DEEP: tl.constexpr,
     ADDED: tl.constexpr,
     ALIGN: tl.constexpr,
-    PRECISION: tl.constexpr,
+    SPLIT: tl.constexpr,
 ):
     chain, row = _share(first_chain, rows, ROWS)
     table, first, end = _from_row(table, lines, row), tl.load(chains + chain), tl.load(chains + chain + 1)
@@ -246,11 +284,11 @@ def downward(
             for term in range(0, width, TALL):
                 total = tl.zeros((TALL, ROWS), shift.dtype)
                 for unit in range(0, units, DEEP):
-                    matrix = tl.exp(_log_weights(weights + place, unit, units, term, width, DEEP, TALL))
+                    matrix = _factor(weights + place, unit, units, term, width, DEEP, TALL)
                     ratios = _ratios(table, flows + unit, outputs + unit, units - unit, DEEP, ROWS)
-                    total = tl.dot(tl.trans(matrix), ratios, total, PRECISION, out_dtype=total.dtype)
+                    total = _product(tl.trans(matrix), ratios, total, SPLIT)
                 scaled = _load(table, terms + term, width - term, NEVER, TALL, ROWS) - shift[None, :]
-                total *= tl.exp(scaled)
+                total *= _exp(scaled)
                 _store(table, sent + term, width - term, total)
             if tl.min(lowest) < FAINT:
                 tl.debug_barrier()
@@ -422,7 +460,7 @@ def count_terms(
     NODES: tl.constexpr,
     EDGES: tl.constexpr,
     ALIGN: tl.constexpr,
-    PRECISION: tl.constexpr,
+    SPLIT: tl.constexpr,
 ):
     """The flows of a block of weights, summed over all rows."""
     record, unit, term = _weight_block(records, first_record, node_blocks, edge_blocks, NODES, EDGES)
@@ -437,9 +475,9 @@ def count_terms(
             shift = tl.load(_line(part, shifts, ROWS))
             lowest = tl.minimum(lowest, tl.load(_line(part, shifts + 1, ROWS)))
             ratios = _ratios(part, flows, outputs, units - unit, NODES, ROWS)
-            scaled = _load(part, terms, width - term, NEVER, EDGES, ROWS) - shift[None, :]
-            counts = tl.dot(ratios, tl.trans(tl.exp(scaled)), counts, PRECISION, out_dtype=counts.dtype)
-        counts *= tl.exp(_log_weights(weights + place, unit, units, term, width, NODES, EDGES))
+            scaled = _load(part, terms, width - term, 0.0, EDGES, ROWS) - shift[None, :]
+            counts = _product(ratios, tl.trans(_exp(scaled)), counts, SPLIT)
+        counts *= _factor(weights + place, unit, units, term, width, NODES, EDGES)
         _add_counts(totals + place, unit, units, term, width, counts, has_totals)
         if tl.min(lowest) < FAINT:
             tl.debug_barrier()
@@ -464,7 +502,7 @@ def count_states(
     NODES: tl.constexpr,
     EDGES: tl.constexpr,
     ALIGN: tl.constexpr,
-    PRECISION: tl.constexpr,
+    SPLIT: tl.constexpr,
 ):
     """The same for weights that were looked up. A product with one-hot states takes the place of atomics."""
     record, unit, term = _weight_block(records, first_record, node_blocks, edge_blocks, NODES, EDGES)
@@ -480,7 +518,7 @@ def count_states(
             missing |= (evidence != evidence).to(tl.int32)
             hot = (states[:, None] == evidence[None, :]).to(by_state.dtype)
             reached = _load(part, flows, units - unit, 0.0, NODES, ROWS)
-            by_state = tl.dot(hot, tl.trans(reached), by_state, PRECISION, out_dtype=by_state.dtype)
+            by_state = _product(hot, tl.trans(reached), by_state, SPLIT, LEFT_FITS=True)
         _add_counts(totals + place, unit, units, term, width, tl.trans(by_state), has_totals)
         if tl.max(missing) > 0:
             tl.debug_barrier()

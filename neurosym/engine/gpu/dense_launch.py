@@ -18,10 +18,10 @@ from neurosym.engine.gpu.launching import launch
 
 _SHARE_OF_MEMORY = 8  # The table takes at most one part in so many.
 _INTERPRETED_BYTES = 1 << 28
+_MOST_TILES = 64  # Tensor cores round sums down, which would show in counts over many more rows.
 _ALIGNMENT = 16  # bytes
 _LEAST = 16  # the shortest side of a matrix that Triton multiplies
 _ADDED_BY_A_WARP = 1024  # values at once
-PRECISION = "tf32x3"
 
 
 class Blocks(NamedTuple):
@@ -44,11 +44,12 @@ class Tuning(NamedTuple):
 
 
 @cache
-def tuning(units: int, states: int, dtype: torch.dtype) -> Tuning:
-    most = 128 if dtype == torch.float32 else 32
+def tuning(units: int, states: int, splits: bool) -> Tuning:
+    """Blocks that fit the shared memory of every card, and are small where there are no tensor cores."""
+    most = 128 if splits else 32
     side, edges = (min(max(triton.next_power_of_2(count), _LEAST), most) for count in (units, states))
     deep, warps = min(side, 32), 8 if side > 64 else 4
-    chain = Blocks(side, 32, deep, warps)
+    chain = Blocks(side, 64, deep, warps, 3) if side > 32 else Blocks(side, 32, deep, warps, 1)
     return Tuning(
         chain, chain, Blocks(side, side, 32, warps), Blocks(side, edges, 32, warps), Blocks(deep, 64, 1, 4)
     )
@@ -67,6 +68,16 @@ def _table_bytes(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).total_memory // _SHARE_OF_MEMORY
 
 
+@cache
+def _splits(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether products go to tensor cores for bfloat16."""
+    return (
+        dtype == torch.float32
+        and device.type == "cuda"
+        and torch.cuda.get_device_capability(device) >= (8, 0)
+    )
+
+
 class _Passes:
     """The kernels of one circuit and its weights. `upward` makes the table that the others use."""
 
@@ -75,20 +86,17 @@ class _Passes:
         self.circuit, self.program = circuit, program_of(circuit, looks_up)
         weights = factors.weights.contiguous()
         self.weights = weights.clone() if weights.data_ptr() % _ALIGNMENT else weights
-        self.tuning = tuning(circuit.units, self.program.states, weights.dtype)
+        splits = _splits(weights.device, weights.dtype)
+        self.tuning = tuning(circuit.units, self.program.states, splits)
         self.records, self.sums, self.sources, self.chains = (
             on_device(self.program, name, weights.device) for name in ("records", "sums", "sources", "chains")
         )
-        is_split = weights.is_cuda and weights.dtype == torch.float32
-        self.products = {
-            "ALIGN": 4 if self.program.is_aligned else 1,
-            "PRECISION": PRECISION if is_split else "ieee",
-        }
+        self.products = {"ALIGN": 4 if self.program.is_aligned else 1, "SPLIT": splits}
         self.tile, self.rows, self.table = kernels.TILE.value, 0, weights[:0]
 
     def rows_at_once(self) -> int:
         tile_bytes = self.program.num_lines * self.tile * self.weights.element_size()
-        return max(_table_bytes(self.weights.device) // tile_bytes, 1) * self.tile
+        return min(max(_table_bytes(self.weights.device) // tile_bytes, 1), _MOST_TILES) * self.tile
 
     def _write(self, first_line: int, values: Tensor) -> None:
         """Fill lines from `values`, `(rows, lines)`. Rows that only complete a tile get zeros."""
