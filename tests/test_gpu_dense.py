@@ -48,7 +48,7 @@ def use_tiles(monkeypatch, rows):
     monkeypatch.setattr(
         dense_launch, "tuning", lambda *_: dense_launch.Tuning(chain, chain, square, square, chain)
     )
-    monkeypatch.setattr(dense_launch.kernels, "TILE", tl.constexpr(rows))
+    monkeypatch.setattr(dense_launch.dense_blocks, "TILE", tl.constexpr(rows))
 
 
 @pytest.fixture(autouse=True)
@@ -100,7 +100,7 @@ def test_extreme_and_zero_weights_are_exact(dtype, spread, tolerance):
 def test_wide_regions_and_a_batch_in_pieces(monkeypatch):
     monkeypatch.setattr(dense_launch, "_table_bytes", lambda device: 1)
     circuit = DenseCircuit([17, 2], 17, [*INPUTS[:2], ("sum", [[0]]), ("hadamard", [[1, 2]])])
-    rows = dense_launch.kernels.TILE.value + 2
+    rows = dense_launch.dense_blocks.TILE.value + 2
     assert_same_flows(circuit, random_factors(circuit, rows), engine.WEIGHTS, torch.float64, 1e-10)
 
 

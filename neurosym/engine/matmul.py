@@ -3,9 +3,7 @@
 With CUDA and Triton they run in `gpu/dense_launch.py`, and elsewhere in plain torch.
 """
 
-import importlib.util
 import math
-from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -15,6 +13,7 @@ from neurosym.circuit import MAX_SIZE, AnyCircuit
 from neurosym.circuit.dense import DenseCircuit, Step
 from neurosym.engine.backend import Backend, Factors, Flows, Want, on_device, pull_back
 from neurosym.engine.dense_inputs import allowed_leaves
+from neurosym.engine.stepwise import has_triton
 
 _WORKSPACE_ELEMENTS = {"cpu": 1 << 24, "cuda": 1 << 29}
 # Some 25 nats above underflow, so that what does underflow beside such a weight is lost in rounding.
@@ -49,9 +48,9 @@ class Matmul:
                 roots, leaves, totals = (part.to(template) for part in _flows(circuit, wide, want, scale))
         else:
             return self.sparse.flows(circuit, factors, want, scale)
-        return Flows(
-            roots, leaves, totals if want.weights or scale is not None else roots.new_empty(len(roots), 0)
-        )
+        if not want.weights and scale is None:
+            totals = roots.new_empty(len(roots), 0)
+        return Flows(roots, leaves, totals)
 
     def mean_log(self, circuit: AnyCircuit, factors: Factors) -> tuple[Tensor, Tensor]:
         return self.sparse.mean_log(circuit, factors)
@@ -69,22 +68,16 @@ class Matmul:
             roots, states = dense_launch.draw(circuit, _repeated(circuit, factors, copies))
         elif (wide := _widened(circuit, factors)) is not None:
             with torch.autocast(template.device.type, enabled=False):
-                roots, states = (
-                    part.to(template) for part in _draw(circuit, _repeated(circuit, wide, copies))
-                )
+                roots, states = _draw(circuit, _repeated(circuit, wide, copies))
+            roots, states = roots.to(template), states.to(template)
         else:
             return self.sparse.states(circuit, factors, draws)
         return roots[: len(template)], states.view(copies, len(template), circuit.num_variables)[:draws]
 
 
-@cache
-def _has_triton() -> bool:
-    return importlib.util.find_spec("triton") is not None
-
-
 def runs_kernels(values: Tensor) -> bool:
     """Whether dense work on these values goes to Triton."""
-    return values.is_cuda and _has_triton()
+    return values.is_cuda and has_triton()
 
 
 def _shares_weights(factors: Factors) -> bool:

@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 from neurosym.circuit.dense import DenseCircuit
 from neurosym.engine.backend import Factors, Flows, Want, on_device, pull_back
 from neurosym.engine.dense_inputs import allowed_leaves
-from neurosym.engine.gpu import dense_kernels as kernels
+from neurosym.engine.gpu import dense_blocks, dense_counts, dense_kernels
 from neurosym.engine.gpu.dense_program import program_of
 from neurosym.engine.gpu.launching import launch
 
@@ -58,7 +58,7 @@ def tuning(units: int, states: int, splits: bool) -> Tuning:
 def _uninitialised(like: Tensor, *shape: int) -> Tensor:
     """Under deterministic algorithms, `torch.empty` would fill it."""
     storage = torch.UntypedStorage(math.prod(shape) * like.element_size(), device=like.device)
-    return like.new_empty(0).set_(storage, 0, shape)
+    return like.new_empty(0).set_(storage).view(shape)
 
 
 @cache
@@ -71,11 +71,8 @@ def _table_bytes(device: torch.device) -> int:
 @cache
 def _splits(device: torch.device, dtype: torch.dtype) -> bool:
     """Whether products go to tensor cores for bfloat16."""
-    return (
-        dtype == torch.float32
-        and device.type == "cuda"
-        and torch.cuda.get_device_capability(device) >= (8, 0)
-    )
+    is_recent = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+    return is_recent and dtype == torch.float32
 
 
 class _Passes:
@@ -92,7 +89,7 @@ class _Passes:
             on_device(self.program, name, weights.device) for name in ("records", "sums", "sources", "chains")
         )
         self.products = {"ALIGN": 4 if self.program.is_aligned else 1, "SPLIT": splits}
-        self.tile, self.rows, self.table = kernels.TILE.value, 0, weights[:0]
+        self.tile, self.rows, self.table = dense_blocks.TILE.value, 0, weights[:0]
 
     def rows_at_once(self) -> int:
         tile_bytes = self.program.num_lines * self.tile * self.weights.element_size()
@@ -123,9 +120,9 @@ class _Passes:
             self.table[:, : self.circuit.num_variables] = math.nan
         else:
             self._write(0, factors.evidence)
-        self._copying(kernels.look_up, program.looked_up, self.weights, self.records)
+        self._copying(dense_kernels.look_up, program.looked_up, self.weights, self.records)
         for stage in program.stages:
-            self._walk(kernels.upward, stage, self.tuning.up)
+            self._walk(dense_kernels.upward, stage, self.tuning.up)
         root = program.root
         shift = self.table[:, root.shift] if program.stages else 0
         return (self.table[:, root.outputs] + shift).flatten()[: len(template)]
@@ -137,24 +134,23 @@ class _Passes:
     def downward(self, roots: Tensor, scale: Tensor | None) -> None:
         self._seed(roots, scale)
         for stage in reversed(self.program.stages):
-            self._walk(kernels.downward, stage, self.tuning.down)
-        self._copying(kernels.add_up, self.program.last_sums, self.sums, self.sources)
+            self._walk(dense_kernels.downward, stage, self.tuning.down)
+        self._copying(dense_kernels.add_up, self.program.last_sums, self.sums, self.sources)
 
     def count(self, totals: Tensor, has_totals: bool) -> None:
         """After `downward`: store the weights' flows in `totals`, or add them if it `has_totals`."""
         program = self.program
         for kernel, records, width, blocks in (
-            (kernels.count_terms, program.chained, program.width, self.tuning.terms),
-            (kernels.count_states, program.looked_up, program.states, self.tuning.states),
+            (dense_counts.count_terms, program.chained, program.width, self.tuning.terms),
+            (dense_counts.count_states, program.looked_up, program.states, self.tuning.states),
         ):
-            node_blocks, edge_blocks = (
-                triton.cdiv(self.circuit.units, blocks.tall),
-                triton.cdiv(width, blocks.wide),
-            )
+            node_blocks = triton.cdiv(self.circuit.units, blocks.tall)
+            edge_blocks = triton.cdiv(width, blocks.wide)
             launch(
                 kernel,
                 (len(records) * node_blocks * edge_blocks,),
-                *(self.table, self.program.num_lines, self.rows, self.weights, totals, self.records),
+                *self._table(),
+                *(self.weights, totals, self.records),
                 *(records.start, node_blocks, edge_blocks, int(has_totals)),
                 ROWS=blocks.deep,
                 NODES=blocks.tall,
@@ -171,17 +167,20 @@ class _Passes:
         blocks = self.tuning.copy
         for stage in reversed(self.program.stages):
             launch(
-                kernels.draw,
+                dense_kernels.draw,
                 (len(stage) * self.rows // blocks.wide,),
                 *self._chains(stage),
-                *(uniforms, states, *states.shape),
+                *(uniforms, states, len(states), self.circuit.num_variables),
                 ROWS=blocks.wide,
                 TALL=blocks.tall,
             )
 
+    def _table(self) -> tuple[Tensor, int, int]:
+        return self.table, self.program.num_lines, self.rows
+
     def _chains(self, stage: range) -> tuple[Tensor | int, ...]:
         arrays = self.records, self.sums, self.sources, self.chains
-        return self.table, self.program.num_lines, self.rows, self.weights, *arrays, stage.start
+        return *self._table(), self.weights, *arrays, stage.start
 
     def _walk(self, kernel: "triton.JITFunction", stage: range, blocks: Blocks) -> None:
         launch(
@@ -203,7 +202,9 @@ class _Passes:
         launch(
             kernel,
             (len(items) * self.rows // blocks.wide,),
-            *(self.table, self.program.num_lines, self.rows, *arrays, items.start),
+            *self._table(),
+            *arrays,
+            items.start,
             ROWS=blocks.wide,
             TALL=blocks.tall,
             num_warps=blocks.warps,
@@ -232,10 +233,8 @@ def flows(circuit: DenseCircuit, factors: Factors, want: Want, scale: Tensor | N
 def draw(circuit: DenseCircuit, factors: Factors) -> tuple[Tensor, Tensor]:
     """Each row's log-value, and a sample for it."""
     passes, template = _Passes(circuit, factors, looks_up=False), factors.template()
-    roots, states = (
-        template.new_empty(len(template)),
-        template.new_zeros(len(template), circuit.num_variables),
-    )
+    roots = template.new_empty(len(template))
+    states = template.new_zeros(len(template), circuit.num_variables)
     for place, piece in factors.pieces(passes.rows_at_once()):
         roots[place] = passes.upward(piece)
         passes.draw(roots[place], states[place])

@@ -51,7 +51,7 @@ class Sum(NamedTuple):
 
 
 class DenseProgram:
-    """If it `looks_up`, the first lines hold the evidence. If not, they hold the leaves, and then their flows.
+    """The first lines hold the evidence if it `looks_up`, and else the leaves and later their flows.
 
     One block of threads walks a chain of regions. The chains of one stage need only earlier stages, so a
     tree takes a few launches however deep it is.

@@ -10,21 +10,36 @@ _BLOCK = 2048  # weights
 _MOST_EDGES = 512
 
 
+@triton.jit
+def _weights_and_counts(
+    logs: tl.tensor, flows: tl.tensor, exist: tl.tensor, pseudocount: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    weights = tl.exp(tl.load(logs, exist, float("-inf")))
+    return weights, tl.load(flows, exist, 0.0) + tl.where(weights > 0, pseudocount, 0.0)
+
+
 @triton.jit(do_not_specialize=["count"])
-def _blend(logs, flows, count, size, pseudocount, step, NODES: tl.constexpr, EDGES: tl.constexpr):
+def _blend(
+    logs: tl.tensor,
+    flows: tl.tensor,
+    count: tl.tensor,
+    size: tl.tensor,
+    pseudocount: tl.tensor,
+    step: tl.tensor,
+    NODES: tl.constexpr,
+    EDGES: tl.constexpr,
+) -> None:
     nodes = tl.program_id(0).to(tl.int64) * NODES + tl.arange(0, NODES)[:, None]
     totals = tl.zeros((NODES, 1), tl.float32)
     for first in range(0, size, EDGES):
         edges = first + tl.arange(0, EDGES)[None, :]
         places, exist = nodes * size + edges, (nodes < count) & (edges < size)
-        old = tl.exp(tl.load(logs + places, exist, float("-inf")))
-        counts = tl.load(flows + places, exist, 0.0) + tl.where(old > 0, pseudocount, 0.0)
+        _, counts = _weights_and_counts(logs + places, flows + places, exist, pseudocount)
         totals += tl.sum(counts, 1, keep_dims=True)
     for first in range(0, size, EDGES):
         edges = first + tl.arange(0, EDGES)[None, :]
         places, exist = nodes * size + edges, (nodes < count) & (edges < size)
-        old = tl.exp(tl.load(logs + places, exist, float("-inf")))
-        counts = tl.load(flows + places, exist, 0.0) + tl.where(old > 0, pseudocount, 0.0)
+        old, counts = _weights_and_counts(logs + places, flows + places, exist, pseudocount)
         frequencies = tl.where(totals == 0, old, counts / totals)
         tl.store(logs + places, tl.log((1 - step) * old + step * frequencies), exist)
 
