@@ -159,23 +159,16 @@ def test_best_paths_and_samples(monkeypatch):
 
 
 COMPILE_KERNELS = """
-import torch, triton
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
+import sys, torch, triton
+sys.path.append(sys.argv[1])
+from compile_kernels import Hopper, compile_instead
 from neurosym import Automaton
 from neurosym.circuit.chain import ChainCircuit
 from neurosym.engine.backend import LEAVES_AND_WEIGHTS, Factors
 from neurosym.engine.gpu import step_launch
 
-KINDS = {torch.float64: "*fp64", torch.int32: "*i32"}
-
-def compile_it(kernel, grid, *arguments, num_warps=4, **constants):
-    kinds = [KINDS[each.dtype] if torch.is_tensor(each) else "i32" for each in arguments]
-    signature = dict(zip(kernel.arg_names, kinds + ["constexpr"] * len(constants), strict=True))
-    source, options = ASTSource(kernel, signature, constants), {"num_warps": num_warps}
-    assert triton.compile(source, target=GPUTarget("cuda", 90, 32), options=options).asm["cubin"]
-
-step_launch.launch = compile_it
+triton.runtime.driver.set_active(Hopper())
+step_launch.launch = compile_instead
 chain = ChainCircuit(Automaton.from_regex("a* b", ["a", "b"]).link, 2)
 factors = Factors(torch.zeros(1, chain.one, dtype=torch.float64))
 step_launch.flows(chain, factors, LEAVES_AND_WEIGHTS, None)
@@ -186,8 +179,8 @@ for draws in (None, 1):
 
 
 def test_the_kernels_compile_for_a_real_gpu():
-    environment = {**os.environ, "TRITON_INTERPRET": "0"}
-    subprocess.run([sys.executable, "-c", COMPILE_KERNELS], env=environment, check=True)
+    command = [sys.executable, "-c", COMPILE_KERNELS, os.path.dirname(__file__)]
+    subprocess.run(command, env={**os.environ, "TRITON_INTERPRET": "0"}, check=True)
 
 
 def bio_tags(kinds):

@@ -31,7 +31,7 @@ class Positions(Outputs):
     def __init__(self, automaton: Automaton, length: int) -> None:
         self.automaton, self.support = automaton, ChainCircuit(computed(automaton, "link"), length)
         count = len(automaton.labels)
-        self.softmaxes, self._takes_logits = Softmaxes([(Choice(count, count), length)]), False
+        self.softmaxes = Softmaxes([(Choice(count, count), length)])
         self._checks_lengths = not (is_traced() or automaton.accepted_lengths(length).all())
 
     @property

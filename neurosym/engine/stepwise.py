@@ -61,7 +61,8 @@ class Stepwise:
 
 @cache
 def has_triton() -> bool:
-    return importlib.util.find_spec("triton") is not None
+    """The kernels are written for NVIDIA's cards, though torch calls AMD's "cuda" too."""
+    return torch.version.hip is None and importlib.util.find_spec("triton") is not None
 
 
 @cache

@@ -9,7 +9,7 @@ from torch import Tensor
 from neurosym.circuit.chain import ChainCircuit
 from neurosym.engine.backend import Factors, Flows, Want, on_device
 from neurosym.engine.gpu import step_kernels
-from neurosym.engine.gpu.launching import launch
+from neurosym.engine.gpu.launching import launch, scratch
 from neurosym.engine.gpu.step_tables import Tile, tables_of
 
 WORKSPACE_ELEMENTS = 1 << 27
@@ -29,19 +29,21 @@ class _Walk:
         has_own_moves = self.has_tangents or (factors.weights is not None and factors.weights.shape[0] > 1)
         places, num_edges = rows * positions, tables.num_edges
         sizes = [
-            places * tables.num_states,
-            rows * num_edges if has_own_moves else num_edges,
-            2 * (places + rows) * tables.num_nodes,
-            places,
-            3 * places,
+            places * tables.num_states,  # leaves
+            rows * num_edges if has_own_moves else num_edges,  # moves
+            2 * (places + rows) * tables.num_nodes,  # values, in both directions
+            places,  # shifts
+            3 * places,  # sums
         ]
-        memory = log_value.new_empty(1 + self.has_tangents, sum(sizes))
-        leaves, moves, values, self.shifts, self.sums = memory[0].split(sizes)
+        twins = sum(sizes)
+        sizes.append(twins if self.has_tangents else 0)
+        memory = scratch(sum(sizes), log_value.dtype, log_value)
+        leaves, moves, values, self.shifts, self.sums, of_twins = memory.split(sizes)
         self.weights = self._strided(factors.weights)
         self._read_leaves(factors, leaves)
         self._read_weights(self.weights, moves)
         if direction is not None:
-            of_leaves, of_moves, *_ = memory[1].zero_().split(sizes)
+            of_leaves, of_moves, *_ = of_twins.zero_().split(sizes[:-1])
             given = direction[:, : circuit.one].unflatten(1, (positions - 1, -1))
             of_leaves.view(rows, positions, -1)[:, :-1, :-1] = given
             self._read_weights(self._strided(direction[:, circuit.one :]), of_moves)
@@ -49,7 +51,7 @@ class _Walk:
         edges, starts = (on_device(tables, name, log_value.device) for name in ("edges", "starts"))
         #: The last arguments of every kernel that follows.
         self.chain = (
-            *(values, memory.shape[1], leaves, moves, num_edges if has_own_moves else 0),
+            *(values, twins, leaves, moves, num_edges if has_own_moves else 0),
             *(edges, starts, num_edges, tables.num_nodes, tables.num_states, rows, positions),
         )
 
