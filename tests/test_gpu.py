@@ -82,6 +82,17 @@ def test_each_row_gets_the_arithmetic_that_it_needs():
     assert (errors < torch.tensor([1e-6, 1e-6, 1e-6, 1e-6, 1e-3])).all(), errors
 
 
+@pytest.mark.parametrize("clauses", [[[1]], [[1, -1]], [[1], [-2]]])
+def test_circuits_with_nothing_to_add(clauses):
+    rules = ns.Constraint.from_clauses(clauses, 2)
+
+    def queries(logits):
+        dist = ns.ConstrainedBernoulli(rules, logits)
+        return *loss_and_gradient(rules, logits), dist.mean, dist.mode
+
+    torch.testing.assert_close(*on_both(queries, torch.randn(2, 2)))
+
+
 def test_masks_and_infinities_are_tamed_as_on_the_cpu():
     from neurosym.distributions import precision
 

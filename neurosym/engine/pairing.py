@@ -19,7 +19,7 @@ class Pairs(NamedTuple):
 def pairs_of(edges: Indices, starts: Indices, one: int, keep_copies: bool = True) -> Pairs:
     """From inner nodes that follow `one`, each after its children. One without edges becomes the constant 0.
 
-    Unless `keep_copies`, a node that only repeats another becomes that one.
+    Unless `keep_copies`, a node that only repeats another becomes that one. There is always some pair.
     """
     first_pair = one + 2
     numbers = np.arange(one + len(starts), dtype=np.int32)
@@ -51,7 +51,7 @@ def _pair_up(
     for inner in range(len(starts) - 1):
         node, edge, end = one + 1 + inner, starts[inner], starts[inner + 1]
         numbers[node] = zero if edge == end else _copied(edges[edge], numbers, one)
-        if edge == end or (edge + 1 == end and numbers[node] >= 0 and not keep_copies):
+        if edge == end or (edge + 1 == end and numbers[node] >= 0 and count and not keep_copies):
             continue
         for own in range(edge, end):
             ready = 0
