@@ -1,6 +1,5 @@
 """Choosing a backend for each pass."""
 
-import importlib.util
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
@@ -17,7 +16,7 @@ from neurosym.engine.cpu import launch
 from neurosym.engine.matmul import Matmul
 from neurosym.engine.operators import Shape, operator
 from neurosym.engine.portable import Portable
-from neurosym.engine.stepwise import Stepwise
+from neurosym.engine.stepwise import Stepwise, has_triton
 
 _PORTABLE = Portable()
 _forced: list[str] = []
@@ -49,12 +48,6 @@ def use_backend(name: str) -> Iterator[None]:
         _forced.pop()
 
 
-@cache
-def _has_triton() -> bool:
-    """The kernels are written for NVIDIA's cards, though torch calls AMD's "cuda" too."""
-    return torch.version.hip is None and importlib.util.find_spec("triton") is not None
-
-
 def is_portable() -> bool:
     """Whether passes are made of standard operators, as they must be for ONNX."""
     if _forced and _forced[-1] == "portable":
@@ -80,7 +73,7 @@ def _backend_on(template: Tensor) -> Backend:
 
 def uses_triton(values: Tensor) -> bool:
     """Whether passes over these values run in the GPU's kernels, which keep float64 inside."""
-    return _forced[-1] == "triton" if _forced else values.is_cuda and _has_triton()
+    return _forced[-1] == "triton" if _forced else values.is_cuda and has_triton()
 
 
 _operator = partial(operator, is_plain=is_portable)
