@@ -6,7 +6,7 @@ from triton.backends.compiler import GPUTarget
 
 import neurosym as ns
 from neurosym import engine
-from neurosym.engine.gpu import taming, taped, tiling
+from neurosym.engine.gpu import softmax, taming, taped, tiling
 
 
 class Hopper:
@@ -28,7 +28,7 @@ def compile_instead(kernel, grid, *arguments, **constants):
 
 def main(launch=compile_instead):
     triton.runtime.driver.set_active(Hopper())
-    taped.launch = taming.launch = launch
+    taped.launch = taming.launch = softmax.launch = launch
     plain = ns.exactly(2, 4).circuit
     weighted = plain.with_edge_weights()
     logits = engine.Factors(torch.zeros(3, 4), form=engine.Form(leaf_logits=True))
@@ -41,6 +41,7 @@ def main(launch=compile_instead):
     taped.tangents(weighted, weights, torch.zeros(3, 8 + weighted.size).double(), torch.zeros(3).double())
     taped.best_states(weighted, weights, 2)
     taming.finite(logits.leaves)
+    softmax.log_softmax(weights.weights, 1e300)
 
 
 if __name__ == "__main__":

@@ -16,6 +16,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import neurosym as ns
 from neurosym import engine, pc
+from neurosym.distributions import precision
+from neurosym.distributions.softmaxes import log_softmax
 
 pytest.importorskip("triton")
 
@@ -94,11 +96,19 @@ def test_circuits_with_nothing_to_add(clauses):
 
 
 def test_masks_and_infinities_are_tamed_as_on_the_cpu():
-    from neurosym.distributions import precision
-
     logits = torch.tensor([[0.5, -1e38, 3e20, math.inf], [1e9, -math.inf, math.nan, 2], [3e9, -4e9, 0, 1]])
     actual, expected = on_both(lambda z: (precision.tamed(z), *precision.finite(z)), logits)
     torch.testing.assert_close(actual, expected, rtol=1e-12, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_softmax_takes_infinities_as_on_the_cpu(dtype):
+    inf, lowest = math.inf, torch.finfo(dtype).min
+    rows = [[0.5, -1, 2], [inf, 3, -inf], [inf, inf, 0], [-inf] * 3, [lowest, 0, -inf], [lowest] * 3]
+    logits = torch.tensor([*rows, [math.nan, 0, 1]], dtype=dtype)
+    with ns.use_backend("triton"):
+        actual = log_softmax(logits.to(DEVICE))
+    torch.testing.assert_close(actual.cpu(), log_softmax(logits), equal_nan=True)
 
 
 @pytest.mark.parametrize("block", [1, 4, 16])
@@ -112,6 +122,15 @@ def test_flows_added_up_over_blocks_and_teams(block, monkeypatch):
         return engine.total_flows(circuit, factors, scale, engine.LEAVES_AND_WEIGHTS)
 
     torch.testing.assert_close(*on_both(totals, torch.randn(5, 8)))
+
+
+def test_deterministic_algorithms_change_nothing():
+    rules, logits = ns.exactly(1, 3), torch.randn(2, 3, device=DEVICE)
+    with ns.use_backend("triton"):
+        expected = loss_and_gradient(rules, logits)
+        with switched(torch.use_deterministic_algorithms, True, False):
+            actual = loss_and_gradient(rules, logits)
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
 def test_draws_are_in_proportion():

@@ -22,6 +22,7 @@ from neurosym.variables import Variables
 MAX_RANKED_VALUES = 1 << 30
 _RANKED_UNCOUNTED = 1024  # For more, it pays to count the states first.
 _EXACT_CANDIDATES = 3
+_MOST_COPIED = 1 << 24
 _CHOICES_SEARCHED = 8  # in each component, where the best choice of edges need not be the best state
 _Query = Callable[["CircuitDistribution"], tuple[Tensor, Tensor]]  # a log-total, and a result
 
@@ -202,7 +203,8 @@ class CircuitDistribution(Distribution):
     def scores(self, candidates: Tensor) -> Tensor:
         """The log-probabilities `(candidates, *batch)` that rank some states, even at infinite logits."""
         finite = self._finite()
-        if is_traced():  # One pass keeps the graph small, but copies the parameters for each candidate.
+        # One pass keeps a graph small and saves launches, but copies the parameters for each candidate.
+        if is_traced() or (candidates.is_cuda and len(candidates) * self._like.numel() <= _MOST_COPIED):
             joints = finite.condition(candidates).log_partition
         else:
             joints = torch.stack([finite.condition(candidate).log_partition for candidate in candidates])

@@ -51,7 +51,7 @@ def doubled(values: Tensor) -> Tensor:
 
 def tamed(logits: Tensor) -> Tensor:
     """In float64, with masks such as -1e38 scaled down in each row so that they still decide."""
-    if _is_one_launch(logits):
+    if engine.may_launch(logits):
         from neurosym.engine.gpu import taming
 
         return taming.tamed(logits)
@@ -70,14 +70,10 @@ def stand_in(logits: Tensor) -> Tensor:
 
 def finite(logits: Tensor) -> tuple[Tensor, Tensor]:
     """Tamed logits without gradients, whose infinities have the size `stand_in`; and that size."""
-    if _is_one_launch(logits):
+    if engine.may_launch(logits):
         from neurosym.engine.gpu import taming
 
         return taming.finite(logits)
     logits = tamed(logits.detach())
     size = stand_in(logits)
     return logits.clamp(-size, size), size
-
-
-def _is_one_launch(logits: Tensor) -> bool:
-    return not is_traced() and engine.uses_triton(logits)

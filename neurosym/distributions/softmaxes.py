@@ -26,6 +26,11 @@ def largest_logit(like: Tensor) -> float:
 
 
 def _log_softmax_of_any(logits: Tensor) -> Tensor:
+    if engine.may_launch(logits):
+        from neurosym.engine.gpu import softmax
+
+        if logits.shape[-1] <= softmax.MOST_STATES:
+            return softmax.log_softmax(logits, largest_logit(logits))
     is_certain = logits == math.inf
     is_impossible = (logits == -math.inf) | (is_certain.any(-1, keepdim=True) & ~is_certain)
     return bounded(logits).log_softmax(-1).masked_fill(is_impossible, -math.inf)

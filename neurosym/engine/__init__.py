@@ -12,7 +12,7 @@ from neurosym.engine.backend import (
     on_device,
     ruled_out,
 )
-from neurosym.engine.dispatch import use_backend, uses_triton
+from neurosym.engine.dispatch import may_launch, use_backend, uses_triton
 from neurosym.engine.passes import (
     best_state,
     best_states,
@@ -38,6 +38,7 @@ __all__ = [
     "flows",
     "log_value",
     "logs_of_logits",
+    "may_launch",
     "on_device",
     "ruled_out",
     "total_flows",

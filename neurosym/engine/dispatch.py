@@ -17,6 +17,7 @@ from neurosym.engine.matmul import Matmul
 from neurosym.engine.operators import Shape, operator
 from neurosym.engine.portable import Portable
 from neurosym.engine.stepwise import Stepwise, has_triton
+from neurosym.tensors import is_traced
 
 _PORTABLE = Portable()
 _forced: list[str] = []
@@ -74,6 +75,11 @@ def _backend_on(template: Tensor) -> Backend:
 def uses_triton(values: Tensor) -> bool:
     """Whether passes over these values run in the GPU's kernels, which keep float64 inside."""
     return _forced[-1] == "triton" if _forced else values.is_cuda and has_triton()
+
+
+def may_launch(values: Tensor) -> bool:
+    """Whether a kernel that is no torch operator can take these values."""
+    return not is_traced() and uses_triton(values)
 
 
 _operator = partial(operator, is_plain=is_portable)

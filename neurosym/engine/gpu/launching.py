@@ -1,6 +1,7 @@
 """Starting Triton kernels. For a small circuit, that takes longer than running them."""
 
 import inspect
+import math
 from collections.abc import Callable, Hashable
 from functools import cache
 
@@ -58,9 +59,10 @@ def processors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count
 
 
-def scratch(size: int, dtype: torch.dtype, like: Tensor) -> Tensor:
+def scratch(size: int | tuple[int, ...], dtype: torch.dtype, like: Tensor) -> Tensor:
     """Memory that a kernel writes before it reads. Under deterministic algorithms, `empty` would fill it."""
     if not torch.are_deterministic_algorithms_enabled():
         return like.new_empty(size, dtype=dtype)
-    storage = torch.UntypedStorage(size * dtype.itemsize, device=like.device)
-    return like.new_empty(0, dtype=dtype).set_(storage)
+    shape = (size,) if isinstance(size, int) else size
+    storage = torch.UntypedStorage(math.prod(shape) * dtype.itemsize, device=like.device)
+    return like.new_empty(0, dtype=dtype).set_(storage, 0, shape)

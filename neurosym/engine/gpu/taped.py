@@ -46,6 +46,9 @@ class _Sweep:
             self.tiling.teams * self.tiling.rows * self.slots_a_row, torch.float64, self.template
         )
 
+    def empty(self, *shape: int) -> Tensor:
+        return scratch(shape, self.template.dtype, self.template)
+
     def run(
         self,
         log_values: Tensor,
@@ -133,13 +136,13 @@ def flows(circuit: AnyCircuit, factors: Factors, want: Want, scale: Tensor | Non
     template, form = factors.template(), factors.form
     code = instructions_of(circuit, template.device, want, want.skips_free(form))
     job, (leaf_width, weight_width) = _Sweep(circuit, code, factors, _SUMS), want.widths(circuit, form)
-    leaves = template.new_empty((job.rows, leaf_width))
+    leaves = job.empty(job.rows, leaf_width)
     if scale is None:
-        weights = template.new_empty((job.rows, weight_width))
+        weights = job.empty(job.rows, weight_width)
     else:  # Each team adds up into a row of its own.
         weights = template.new_zeros((job.tiling.teams, weight_width))
     log_values = job.run(
-        template.new_empty(job.rows),
+        job.empty(job.rows),
         _Answer(leaves, _LOGIT_GRADIENTS if want.gradients and form.leaf_logits else _FLOWS),
         _Answer(weights, _LOGIT_GRADIENTS if want.gradients and form.weight_logits else _FLOWS),
         scale,
@@ -151,17 +154,18 @@ def mean_log(circuit: AnyCircuit, factors: Factors) -> tuple[Tensor, Tensor]:
     template, want = factors.template(), Want(factors.leaves is not None, factors.weights is not None)
     job = _Sweep(circuit, instructions_of(circuit, template.device, want), factors, _SUMS)
     leaf_width, weight_width = want.widths(circuit, factors.form)
-    terms = template.new_empty((job.rows, leaf_width + weight_width))
+    terms = job.empty(job.rows, leaf_width + weight_width)
     of_leaves, of_weights = _Answer(terms[:, :leaf_width], _TERMS), _Answer(terms[:, leaf_width:], _TERMS)
-    return job.run(template.new_empty(job.rows), of_leaves, of_weights), terms.sum(1)
+    return job.run(job.empty(job.rows), of_leaves, of_weights), terms.sum(1)
 
 
 def tangents(circuit: AnyCircuit, factors: Factors, direction: Tensor, scale: Tensor) -> Tensor:
     code = instructions_of(circuit, direction.device, Want(True, True))
-    job, result = _Sweep(circuit, code, factors, _TANGENTS), direction.new_empty(direction.shape)
+    job = _Sweep(circuit, code, factors, _TANGENTS)
+    result = job.empty(*direction.shape)
     of_leaves, of_weights = result.split([circuit.one, circuit.num_weights], 1)
     job.run(
-        direction.new_empty(job.rows),
+        job.empty(job.rows),
         _Answer(of_leaves, _FLOWS),
         _Answer(of_weights, _FLOWS),
         scale,
@@ -172,9 +176,9 @@ def tangents(circuit: AnyCircuit, factors: Factors, direction: Tensor, scale: Te
 
 def states(circuit: AnyCircuit, factors: Factors, draws: int | None) -> tuple[Tensor, Tensor]:
     def walked(job: _Sweep) -> tuple[Tensor, Tensor]:
-        log_values = job.run(job.template.new_empty(job.rows))
+        log_values = job.run(job.empty(job.rows))
         copies = 1 if draws is None else draws
-        found = log_values.new_empty((copies, job.rows, circuit.num_variables))
+        found = job.empty(copies, job.rows, circuit.num_variables)
         # A seed on the device is drawn anew whenever a graph is replayed.
         seed = found if draws is None else torch.randint(2**62, (), device=found.device)
         walkers = job.walkers(copies * job.rows, job.code.longest_walk)
@@ -186,8 +190,8 @@ def states(circuit: AnyCircuit, factors: Factors, draws: int | None) -> tuple[Te
 
 def best_states(circuit: AnyCircuit, factors: Factors, k: int) -> tuple[Tensor, Tensor]:
     def ranked(job: _Sweep) -> tuple[Tensor, Tensor]:
-        scores = job.run(job.template.new_empty((k, job.rows)))
-        found = scores.new_empty((k, job.rows, circuit.num_variables))
+        scores = job.run(job.empty(k, job.rows))
+        found = job.empty(k, job.rows, circuit.num_variables)
         offers_each = k * (job.code.longest_walk + 1)
         walkers = job.walkers(job.rows, offers_each)
         offers, changes = (
