@@ -32,7 +32,6 @@ GRACE_SECONDS = 5  # for a part that is stopped to say what it has found
 TURNS = {"loss": 110, "jobs": 70, "hclt": 45, "sequences": 30, "queries": 60}
 CPU_JOBS = (["terrain"], ["grid", "eisen_FUN", "eisen_GO"])  # about as long as each other
 CPU_THREADS = 2
-QUICK_TO_WARM_UP = ("hclt", "sequences")  # They do not say when they are ready.
 
 
 class Part:
@@ -68,7 +67,7 @@ class Part:
         return status is not None
 
     def is_ready(self):
-        return self.has_ended() or self.name in QUICK_TO_WARM_UP or READY in self.read("errors")
+        return self.has_ended() or READY in self.read("errors")
 
     def begin_turn(self):
         self._start = time.monotonic()

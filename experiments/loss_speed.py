@@ -5,7 +5,7 @@ python experiments/loss_speed.py [--device cuda] [--plot docs/speed.png]
 KLay compiles for all circuits side by side, and then one library at a time is timed. Results are checked
 against each other first. On a GPU, calls are timed as they are, and again as captured CUDA graphs.
 
-The compiles take most of an hour on one core, and torch keeps them. So they can be made beforehand, with
+The compiles take minutes for each circuit, and torch keeps them. So they can be made beforehand, with
 `--compile-only` and the same `--seed` and number of threads.
 """
 
