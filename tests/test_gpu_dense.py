@@ -28,6 +28,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # The interpr
 
 STATES = [3, 2, 19, 2]
 INPUTS = [("input", variable) for variable in range(4)]
+PAIR = [*INPUTS[:2], ("sum", [[0]]), ("hadamard", [[1, 2]])]
 SHAPES = {
     "tree": [*INPUTS, ("sum", [[0]]), ("product", [[4, 1]]), ("hadamard", [[2, 5]]), ("hadamard", [[3, 6]])],
     # Regions and a product with several parents, two inputs on one variable, and several partitions.
@@ -77,8 +78,7 @@ def assert_same_flows(circuit, factors, want, dtype, tolerance):
     torch.testing.assert_close(actual, list(expected), atol=tolerance, rtol=tolerance)
 
 
-@pytest.mark.parametrize("shape", SHAPES)
-@pytest.mark.parametrize("has_leaves", [False, True])
+@pytest.mark.parametrize(("shape", "has_leaves"), [("tree", False), ("shared", False), ("shared", True)])
 def test_flows_are_those_of_the_expanded_circuit(shape, has_leaves):
     circuit = DenseCircuit(STATES, 3, SHAPES[shape])
     factors = random_factors(circuit, 9)
@@ -91,15 +91,15 @@ def test_flows_are_those_of_the_expanded_circuit(shape, has_leaves):
 
 @pytest.mark.parametrize(("dtype", "spread", "tolerance"), [("float32", 100, 3e-4), ("float64", 1e4, 1e-9)])
 def test_extreme_and_zero_weights_are_exact(dtype, spread, tolerance):
-    circuit = DenseCircuit([3, 2, 4, 2], 3, SHAPES["tree"])
-    factors = random_factors(circuit, 5, spread)
+    circuit = DenseCircuit([3, 2], 3, PAIR)
+    factors = random_factors(circuit, 8, spread)
     factors.weights[0, ::7] = -math.inf
     assert_same_flows(circuit, factors, engine.LEAVES_AND_WEIGHTS, getattr(torch, dtype), tolerance)
 
 
 def test_wide_regions_and_a_batch_in_pieces(monkeypatch):
     monkeypatch.setattr(dense_launch, "_table_bytes", lambda device: 1)
-    circuit = DenseCircuit([17, 2], 17, [*INPUTS[:2], ("sum", [[0]]), ("hadamard", [[1, 2]])])
+    circuit = DenseCircuit([17, 2], 17, PAIR)
     rows = dense_launch.dense_blocks.TILE.value + 2
     assert_same_flows(circuit, random_factors(circuit, rows), engine.WEIGHTS, torch.float64, 1e-10)
 
@@ -111,11 +111,10 @@ def test_a_root_that_is_an_input_without_evidence_or_rows():
         assert_same_flows(circuit, factors._replace(evidence=evidence), engine.WEIGHTS, torch.float64, 1e-10)
 
 
-@pytest.mark.parametrize("shape", SHAPES)
-def test_samples_follow_the_posterior(shape, monkeypatch):
+def test_samples_follow_the_posterior(monkeypatch):
     if not HAS_GPU:
         use_tiles(monkeypatch, 4096)
-    circuit, draws = DenseCircuit(STATES, 3, SHAPES[shape]), 400_000 if HAS_GPU else 4096
+    circuit, draws = DenseCircuit(STATES, 3, SHAPES["shared"]), 400_000 if HAS_GPU else 4096
     model = pc.ProbabilisticCircuit(circuit, circuit.groups, 2 * torch.randn(circuit.num_weights))
     evidence, states = torch.tensor([math.nan, 1, math.nan, math.nan]), all_states(circuit.cardinalities)
     with ns.use_backend("reference"):

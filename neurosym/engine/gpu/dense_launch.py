@@ -14,7 +14,7 @@ from neurosym.engine.backend import Factors, Flows, Want, on_device, pull_back
 from neurosym.engine.dense_inputs import allowed_leaves
 from neurosym.engine.gpu import dense_blocks, dense_counts, dense_kernels
 from neurosym.engine.gpu.dense_program import program_of
-from neurosym.engine.gpu.launching import launch
+from neurosym.engine.gpu.launching import launch, scratch
 
 _SHARE_OF_MEMORY = 8  # The table takes at most one part in so many.
 _INTERPRETED_BYTES = 1 << 28
@@ -53,12 +53,6 @@ def tuning(units: int, states: int, splits: bool) -> Tuning:
     return Tuning(
         chain, chain, Blocks(side, side, 32, warps), Blocks(side, edges, 32, warps), Blocks(deep, 64, 1, 4)
     )
-
-
-def _uninitialised(like: Tensor, *shape: int) -> Tensor:
-    """Under deterministic algorithms, `torch.empty` would fill it."""
-    storage = torch.UntypedStorage(math.prod(shape) * like.element_size(), device=like.device)
-    return like.new_empty(0).set_(storage).view(shape)
 
 
 @cache
@@ -111,7 +105,7 @@ class _Passes:
         tiles = triton.cdiv(len(template), self.tile)
         self.rows = tiles * self.tile
         if tiles > len(self.table):
-            self.table = _uninitialised(template, tiles, program.num_lines, self.tile)
+            self.table = scratch((tiles, program.num_lines, self.tile), template.dtype, template)
         elif tiles < len(self.table):
             self.table = self.table[:tiles]
         if not program.looks_up:
@@ -216,8 +210,11 @@ def flows(circuit: DenseCircuit, factors: Factors, want: Want, scale: Tensor | N
     passes = _Passes(circuit, factors, looks_up=factors.leaves is None and not want.leaves)
     template = factors.template()
     leaf_width, weight_width = want.widths(circuit, factors.form)
-    roots, leaves = template.new_empty(len(template)), _uninitialised(template, len(template), leaf_width)
-    totals = _uninitialised(template, 1, weight_width) if len(roots) else template.new_zeros(1, weight_width)
+    roots = template.new_empty(len(template))
+    leaves = scratch((len(template), leaf_width), template.dtype, template)
+    totals = scratch((1, weight_width), template.dtype, template)
+    if not len(template):
+        totals.zero_()
     for place, piece in factors.pieces(passes.rows_at_once()):
         roots[place] = own = passes.upward(piece)
         if want.leaves or want.weights:
