@@ -161,6 +161,7 @@ def test_evidence_with_and_without_a_count_of_samples(text, expected, write):
 
 @pytest.fixture
 def lawn():
+    pytest.importorskip("pgmpy")
     from pgmpy.factors.discrete import TabularCPD
     from pgmpy.models import DiscreteBayesianNetwork
 
@@ -175,6 +176,7 @@ def lawn():
 
 
 def test_pgmpy_models_and_the_files_that_it_writes(lawn, write):
+    pytest.importorskip("pgmpy")
     from pgmpy import readwrite
 
     writers = (readwrite.BIFWriter, readwrite.XMLBIFWriter, readwrite.NETWriter, readwrite.UAIWriter)
@@ -186,6 +188,7 @@ def test_pgmpy_models_and_the_files_that_it_writes(lawn, write):
 
 
 def test_pgmpy_tables_meet_by_the_names_of_states(write):
+    pytest.importorskip("pgmpy")
     from pgmpy import models
     from pgmpy.factors.discrete import DiscreteFactor
     from pgmpy.readwrite import UAIWriter
@@ -209,6 +212,7 @@ def test_pgmpy_tables_meet_by_the_names_of_states(write):
 
 
 def test_pgmpy_models_that_cannot_be_read(lawn):
+    pytest.importorskip("pgmpy")
     from pgmpy.factors.continuous import LinearGaussianCPD
     from pgmpy.models import DynamicBayesianNetwork, LinearGaussianBayesianNetwork
 

@@ -157,6 +157,7 @@ def test_tables_of_evidence_and_pickles():
 
 @pytest.mark.parametrize("name", ["barley", "link", "munin1"])
 def test_large_networks_agree_with_pgmpy(name):
+    pytest.importorskip("pgmpy")
     from pgmpy.factors.discrete import TabularCPD
     from pgmpy.inference import VariableElimination
     from pgmpy.models import DiscreteBayesianNetwork

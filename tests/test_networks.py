@@ -95,6 +95,7 @@ def test_the_state_dict_of_a_released_model_still_fits(data):
 
 @pytest.mark.parametrize("name", ["asia", "child", "alarm", "insurance", "hailfinder", "pigs"])
 def test_marginals_agree_with_pgmpy(name, data):
+    pytest.importorskip("pgmpy")
     from pgmpy.inference import VariableElimination
     from pgmpy.readwrite import BIFReader
 

@@ -144,9 +144,10 @@ class TaxonomyDistribution(CircuitDistribution):
         return TaxonomyDistribution(self.ancestry, self.logits.expand(*batch_shape, -1))
 
     def log_prob(self, value: Values) -> Tensor:
-        labels = self.variables.labels(value, "the value").to(self.logits)
+        labels = self.variables.labels(value, "the value")
         if self._may_lack(labels):
             return super().log_prob(labels)
+        labels = labels.to(self.logits)
         free = self.ancestry.over_parents(1 - labels) == 0
         of_choices = log_sigmoid(self.logits * (2 * labels - 1))
         return (of_choices * free).sum(-1).masked_fill((labels > free).any(-1), -math.inf)

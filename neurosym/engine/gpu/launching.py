@@ -65,4 +65,4 @@ def scratch(size: int | tuple[int, ...], dtype: torch.dtype, like: Tensor) -> Te
         return like.new_empty(size, dtype=dtype)
     shape = (size,) if isinstance(size, int) else size
     storage = torch.UntypedStorage(math.prod(shape) * dtype.itemsize, device=like.device)
-    return like.new_empty(0, dtype=dtype).set_(storage, 0, shape)
+    return like.new_empty(0, dtype=dtype).set_(storage).resize_(shape)
