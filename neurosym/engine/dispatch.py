@@ -13,10 +13,11 @@ from neurosym.engine import levelwise, ranking
 from neurosym.engine.backend import Backend, Counts, Factors, Form, Want
 from neurosym.engine.constants import is_exporting
 from neurosym.engine.cpu import launch
+from neurosym.engine.gpu import has_triton
 from neurosym.engine.matmul import Matmul
 from neurosym.engine.operators import Shape, operator
 from neurosym.engine.portable import Portable
-from neurosym.engine.stepwise import Stepwise, has_triton
+from neurosym.engine.stepwise import Stepwise
 from neurosym.tensors import is_traced
 
 _PORTABLE = Portable()

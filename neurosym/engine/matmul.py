@@ -13,7 +13,7 @@ from neurosym.circuit import MAX_SIZE, AnyCircuit
 from neurosym.circuit.dense import DenseCircuit, Step
 from neurosym.engine.backend import Backend, Factors, Flows, Want, on_device, pull_back
 from neurosym.engine.dense_inputs import allowed_leaves
-from neurosym.engine.stepwise import has_triton
+from neurosym.engine.gpu import has_triton
 
 _WORKSPACE_ELEMENTS = {"cpu": 1 << 24, "cuda": 1 << 29}
 # Some 25 nats above underflow, so that what does underflow beside such a weight is lost in rounding.

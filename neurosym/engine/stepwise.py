@@ -1,6 +1,5 @@
 """The backend of a `ChainCircuit`: the same step at each position, so that nothing is built for a length."""
 
-import importlib.util
 from collections.abc import Iterator
 from functools import cache
 from types import ModuleType
@@ -13,6 +12,7 @@ from neurosym.circuit.chain import ChainCircuit
 from neurosym.engine import chain_scans
 from neurosym.engine.backend import Backend, Factors, Flows, Want, mean_log_from_flows
 from neurosym.engine.cpu import chain_launch
+from neurosym.engine.gpu import has_triton
 
 _SPARSEST = 32  # entries of the CPU's dense step for each edge; an emptier one is faster edge by edge
 _SMALL_STEP = 64**2  # entries that are cheap however empty they are
@@ -57,12 +57,6 @@ class Stepwise:
             return log_value[:rows], states.view(copies, rows, -1)[:draws]
         result = chain_launch.states(circuit, factors, draws) if _suits_cpu(circuit, factors) else None
         return result or self.sparse.states(circuit, factors, draws)
-
-
-@cache
-def has_triton() -> bool:
-    """The kernels are written for NVIDIA's cards, though torch calls AMD's "cuda" too."""
-    return torch.version.hip is None and importlib.util.find_spec("triton") is not None
 
 
 @cache

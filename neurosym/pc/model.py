@@ -21,6 +21,7 @@ from neurosym.circuit.relabelling import moved_leaves, rearranged
 from neurosym.circuit.weighting import Groups, with_local_weights
 from neurosym.distributions.circuit_distribution import CircuitDistribution
 from neurosym.distributions.parameters import Parameters
+from neurosym.distributions.solutions import require_solution
 from neurosym.errors import IntractableError, UnsatisfiableError
 from neurosym.files import PathLike, write_file
 from neurosym.formats import archive
@@ -215,7 +216,10 @@ class ProbabilisticCircuit(nn.Module):
         self, evidence: "Values | None" = None, *, soft: SoftEvidence | None = None
     ) -> dict[str, State] | list[dict[str, State]]:
         """The exact most probable explanation, as `{name: state}`, or a list of them for a batch."""
-        best = self(evidence, soft=soft).mode
+        dist = self(evidence, soft=soft)
+        best = dist.mode
+        if best.is_cuda:  # There, `mode` only marks a row without any state.
+            require_solution(best, dist.log_partition)
         rows = self.frame(best).to_dict("records")
         return rows if best.dim() > 1 else rows[0]
 
