@@ -33,11 +33,14 @@ class Result(NamedTuple):
 
 
 class Root(NamedTuple):
-    """What the flows of a block of rows need of their root, each `(1, ROWS)`."""
+    """What the flows of a block of rows need of their root."""
 
-    value: tl.tensor  # its reciprocal if slots are plain, and else its logarithm
-    scale: tl.tensor
-    is_settled: tl.tensor
+    divisor: tl.tensor  # (1, ROWS): its reciprocal if slots are plain, and else its logarithm
+    scale: tl.tensor  # (1, ROWS)
+    is_settled: tl.tensor  # (1, ROWS)
+    form: tl.tensor
+    derivatives: tl.tensor  # the slot of its derivative by each factor
+    notes: tl.tensor  # how many slots further on the tangents lie
 
 
 @triton.jit
@@ -133,40 +136,29 @@ def put_direction(
 
 @triton.jit
 def _flow(
-    team: Team,
-    derivatives: tl.tensor,
-    slot: tl.tensor,
-    inside: tl.tensor,
-    root: Root,
-    form: tl.tensor,
-    notes: tl.tensor,
-    TANGENTS: tl.constexpr,
-    ROWS: tl.constexpr,
+    team: Team, root: Root, slot: tl.tensor, inside: tl.tensor, TANGENTS: tl.constexpr, ROWS: tl.constexpr
 ) -> tl.tensor:
     """A factor's share of the root is its value times the root's derivative by it, over the root."""
-    partner = tl.load(derivatives + slot, inside, 0)
+    partner = tl.load(root.derivatives + slot, inside, 0)
     value = tl.load(places(team, slot, ROWS), inside, 0)
     derivative = tl.load(places(team, partner, ROWS), inside, 0)
-    if form == PLAIN:  # noqa: SIM108 (Triton would compute both.)
-        flow = value * (derivative * root.value)
+    if root.form == PLAIN:
+        flow = value * (derivative * root.divisor)
     else:
-        flow = tl.exp(value + derivative - root.value)
+        flow = tl.exp(value + derivative - root.divisor)
     scale = root.scale
     if TANGENTS:
-        scale += tl.load(places(team, notes + slot, ROWS), inside, 0)
-        scale += tl.load(places(team, notes + partner, ROWS), inside, 0)
+        scale += tl.load(places(team, root.notes + slot, ROWS), inside, 0)
+        scale += tl.load(places(team, root.notes + partner, ROWS), inside, 0)
     return flow * scale
 
 
 @triton.jit
 def take_flows(
     team: Team,
+    root: Root,
     matrix: Matrix,
     result: Result,
-    derivatives: tl.tensor,
-    root: Root,
-    form: tl.tensor,
-    notes: tl.tensor,
     TANGENTS: tl.constexpr,
     LANES: tl.constexpr,
     ROWS: tl.constexpr,
@@ -177,14 +169,14 @@ def take_flows(
     while first < columns:
         column = first + tl.arange(0, LANES)[:, None]
         inside, slot = column < columns, matrix.first_slot + slots_a_column * column
-        answer = _flow(team, derivatives, slot, inside, root, form, notes, TANGENTS, ROWS)
+        answer = _flow(team, root, slot, inside, TANGENTS, ROWS)
         if result.holds == LOGIT_GRADIENTS:
-            through_on = _flow(team, derivatives, slot + 1, inside, root, form, notes, TANGENTS, ROWS)
+            through_on = _flow(team, root, slot + 1, inside, TANGENTS, ROWS)
             off, on = _sigmoids(tl.load(matrix.rows + column, inside, 0).to(tl.float64))
             answer = through_on * off - answer * on
         if result.holds == TERMS:
             log_value = tl.load(places(team, slot, ROWS), inside, 0)
-            if form == PLAIN:
+            if root.form == PLAIN:
                 log_value = tl.log(log_value)
             answer *= tl.where(log_value == -INFINITY, 0, log_value)
         if result.is_total:

@@ -132,6 +132,20 @@ def _execute(
             meet(team)
 
 
+@triton.jit
+def _read_root(
+    value: tl.tensor, form: tl.tensor, may_tame: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Its logarithm, what divides the flows, and whether the row must try the next form."""
+    if form == PLAIN:
+        log_value, divisor, goes_again = tl.log(value), 1 / value, value < _SMALLEST_PLAIN
+    else:
+        log_value, divisor = value, tl.where(value == -INFINITY, 0, value)
+        # Under a huge mask that has to be broken, the value is right but the flows are not.
+        goes_again = tl.abs(divisor) > tl.where(may_tame & (form == LOGS), LARGEST, INFINITY)
+    return log_value, divisor, goes_again
+
+
 @unspecialized
 def sweep(
     log_values: tl.tensor,
@@ -178,10 +192,9 @@ def sweep(
     ROUNDING: tl.constexpr = tl.float32 if AIM == DRAWS else log_values.dtype.element_ty
     number, one = tl.program_id(0).to(tl.int64), num_leaves + num_weights
     size = tl.num_programs(1) if HAS_MEMBERS else 1
-    team = Team(
-        tables + number * slots_a_row * ROWS, arrivals + number * ARRIVALS_APART, tl.program_id(1), size
-    )
-    flag = one + 2 + count
+    table = tables + number * slots_a_row * ROWS
+    team = Team(table, arrivals + number * ARRIVALS_APART, tl.program_id(1), size)
+    flag = one + 2 + count  # the slot after the last result
     code = Code(slots, count, ends, num_rounds, one + 2, flag + 1)
     gives_flows = (of_leaves_hold == FLOWS) | (of_leaves_hold == LOGIT_GRADIENTS)
     gives_flows |= (of_weights_hold == FLOWS) | (of_weights_hold == LOGIT_GRADIENTS)
@@ -192,6 +205,9 @@ def sweep(
         is_pending, row = row < rows, tl.minimum(row, rows - 1)
         own_leaves = Matrix(leaves + row * leaves_stride, leaves_hold, 0 * num_leaves, num_leaves)
         own_weights = Matrix(weights + row * weights_stride, weights_hold, num_leaves, num_weights)
+        for_leaves = Result(of_leaves + row * of_leaves_stride, of_leaves_hold, of_leaves, False)
+        total, is_total = of_weights + number * of_weights_stride, (is_scaled != 0) & (AIM == SUMS)
+        for_weights = Result(of_weights + row * of_weights_stride, of_weights_hold, total, is_total)
         form = first_form
         while form <= TAMED_LOGS:
             zero = tl.where(form == PLAIN, 0, -INFINITY).to(tl.float64)
@@ -213,13 +229,7 @@ def sweep(
             _execute(team, code, form, AIM, ROUNDING, WIDTH, LANES, ROWS)
 
             value = tl.load(places(team, root_slot, ROWS)) + tl.load(places(team, flag, ROWS))
-            if form == PLAIN:
-                log_value, divisor, goes_again = tl.log(value), 1 / value, value < _SMALLEST_PLAIN
-            else:
-                log_value, divisor = value, tl.where(value == -INFINITY, 0, value)
-                # Under a huge mask that has to be broken, the value is right but the flows are not.
-                may_tame = gives_flows & (form == LOGS) & (AIM == SUMS)
-                goes_again = tl.abs(divisor) > tl.where(may_tame, LARGEST, INFINITY)
+            log_value, divisor, goes_again = _read_root(value, form, gives_flows & (AIM == SUMS))
             if first_form == PLAIN:  # Rounding may end just above 1.
                 log_value = tl.where(log_value > 0, 0, log_value)
             if (form != TAMED_LOGS) & (team.member == 0):
@@ -229,35 +239,10 @@ def sweep(
                 scale = tl.load(scales + row, row < rows * is_scaled, 1).to(tl.float64)
                 if AIM == TANGENTS:
                     scale -= tl.load(places(team, code.notes + root_slot, ROWS))
-                root = Root(divisor, scale, is_pending & ~goes_again)
-                for_leaves = Result(of_leaves + row * of_leaves_stride, of_leaves_hold, of_leaves, False)
-                take_flows(
-                    team,
-                    own_leaves,
-                    for_leaves,
-                    derivatives,
-                    root,
-                    form,
-                    code.notes,
-                    AIM == TANGENTS,
-                    LANES,
-                    ROWS,
-                )
+                root = Root(divisor, scale, is_pending & ~goes_again, form, derivatives, code.notes)
+                take_flows(team, root, own_leaves, for_leaves, AIM == TANGENTS, LANES, ROWS)
                 if WIDTH == 3:
-                    own, total = of_weights + row * of_weights_stride, of_weights + number * of_weights_stride
-                    for_weights = Result(own, of_weights_hold, total, (is_scaled != 0) & (AIM == SUMS))
-                    take_flows(
-                        team,
-                        own_weights,
-                        for_weights,
-                        derivatives,
-                        root,
-                        form,
-                        code.notes,
-                        AIM == TANGENTS,
-                        LANES,
-                        ROWS,
-                    )
+                    take_flows(team, root, own_weights, for_weights, AIM == TANGENTS, LANES, ROWS)
             is_pending &= goes_again
             form = tl.where(tl.max(is_pending.to(tl.int32)) > 0, form + 1, TAMED_LOGS + 1)
             meet(team)
