@@ -9,7 +9,8 @@ REGISTERS = 65536 // _THREADS_A_PROCESSOR
 _THREADS = (256, 1024)
 #: Nanoseconds that a processor needs for an instruction, by the rows in its block.
 _INSTRUCTION_COST = {1: 1.5, 4: 2.5, 16: 5.0}
-_ROUND_COST = 350
+_STEP_COST = 300  # to wait for a load and a barrier
+_THREAD_COST = 0.25  # in each step, even for a thread without work
 _MEETING_COST = 1500  # for each round, in a team of several members
 
 
@@ -35,7 +36,9 @@ def tiling_for(count: int, rounds: int, rows: int, rows_that_fit: int, processor
             teams = blocks if keep else max(1, min(blocks, room, resident))
             for members in {1, max(1, processors // teams)}:
                 steps = rounds + count * block / (threads * members)
-                latency = steps * _ROUND_COST + rounds * _MEETING_COST * (members > 1)
+                latency = steps * (_STEP_COST + threads * _THREAD_COST) + rounds * _MEETING_COST * (
+                    members > 1
+                )
                 sharing = -(-min(teams, resident) // processors)
                 turns = -(-blocks // min(teams, resident))
                 cost = turns * max(latency, sharing * work / members)
