@@ -36,9 +36,8 @@ def tiling_for(count: int, rounds: int, rows: int, rows_that_fit: int, processor
             teams = blocks if keep else max(1, min(blocks, room, resident))
             for members in {1, max(1, processors // teams)}:
                 steps = rounds + count * block / (threads * members)
-                latency = steps * (_STEP_COST + threads * _THREAD_COST) + rounds * _MEETING_COST * (
-                    members > 1
-                )
+                meetings = rounds if members > 1 else 0
+                latency = steps * (_STEP_COST + threads * _THREAD_COST) + meetings * _MEETING_COST
                 sharing = -(-min(teams, resident) // processors)
                 turns = -(-blocks // min(teams, resident))
                 cost = turns * max(latency, sharing * work / members)
