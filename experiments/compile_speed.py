@@ -162,7 +162,7 @@ def builders(folder, timeout):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["published", "fresh", "builders"])
-    parser.add_argument("--timeout", type=int, default=20)
+    parser.add_argument("--timeout", type=int, default=120)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         os.environ["NEUROSYM_CACHE"] = name
