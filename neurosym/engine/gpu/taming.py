@@ -28,7 +28,8 @@ def shrinkage(rows: tl.tensor, columns: tl.tensor, LANES: tl.constexpr) -> tl.te
         column = first + tl.arange(0, LANES)[:, None]
         largest = tl.maximum(largest, _excess(tl.load(rows + column, column < columns, 0).to(tl.float64)))
         first += LANES
-    return LARGEST / tl.maximum(tl.max(largest, 0, keep_dims=True), LARGEST)
+    limit = tl.full((1, 1), LARGEST, tl.float64)  # Triton 3.6 would round a plain number to float32.
+    return limit / tl.maximum(tl.max(largest, 0, keep_dims=True), limit)
 
 
 @triton.jit
