@@ -119,6 +119,37 @@ def test_hmc_defaults(run, data, name, target):
 
 
 @pytest.mark.parametrize(
+    ("hierarchy", "label", "hidden", "trials"),
+    [("a/b,c", "a/b", [512, 512], 2), ("root/a,root/b,a/c,b/c", "c", [512, 512, 256], 0)],
+)
+def test_hmc_fills_its_blanks_from_the_hierarchy(run, hierarchy, label, hidden, trials):
+    rows = "".join(f"{number % 7 / 2},{label if number % 2 else 'a'}\n" for number in range(20))
+    header = f"@relation r\n@attribute x numeric\n@attribute class hierarchical {hierarchy}\n@data\n"
+    Path("a.arff").write_text(header + rows)
+    words = ["hmc", "--data.train=a.arff", "--trainer.epochs=1"]
+    assert len(run(*words)["search"]) == trials
+    stored = resolve("out/config.yaml")
+    assert stored.model.hidden == hidden
+    assert stored.model.filled() == load_module("out/model.ckpt").config.model
+
+    own = resolve("hmc", ["--data.train=a.arff", "--model.hidden=[]", "--model.dropout=0", "--search=[{}]"])
+    task_named("hmc").load(own)
+    assert (own.model.hidden, own.model.dropout, own.search) == ([], 0, [{}])
+
+
+def test_sushi_places_are_those_of_the_bits(tmp_path):
+    file = tmp_path / "a.soc"
+    file.write_text("1: 3,1,4,2,5\n1: 5,4,3,2,1\n")
+    words = [f"--data.file={file}", "--data.targets=[4,5]"]
+    bits, places = (
+        task_named("sushi").load(resolve("sushi", [*words, f"--data.features={kind}"]))
+        for kind in ("bits", "places")
+    )
+    assert sorted(places.train.join(places.test).x.tolist()) == [[1, 2, 0], [2, 1, 0]]
+    assert torch.equal(bits.train.x.view(-1, 3, 3).argmax(2).float(), places.train.x)
+
+
+@pytest.mark.parametrize(
     "words",
     [
         "hmc --data.name=eisen_GO",

@@ -3,7 +3,7 @@ data:
   name: Enron
 model:
   dropout: 0.7
-  noise: 0.3
+  noise: 0.0
   ensemble: 3
 trainer:
   epochs: 30

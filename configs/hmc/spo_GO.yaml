@@ -2,6 +2,7 @@ task: hmc
 data:
   name: spo_GO
 model:
+  hidden: [512, 512]
   dropout: 0.6
   noise: 0.3
   ensemble: 3

@@ -1,7 +1,7 @@
 """Hierarchical multi-label classification (Vens et al., 2008)."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import ClassVar
 
@@ -12,7 +12,7 @@ from torchmetrics.functional.classification import binary_average_precision
 from neurosym.errors import FormatError
 from neurosym.formats.arff import read_arff
 from neurosym.logic.builders.hierarchies import Taxonomy, hierarchy
-from neurosym.training.config import Config
+from neurosym.training.config import Config, ModelConfig
 from neurosym.training.datasets import fetch, own_files, published
 from neurosym.training.features import encode
 from neurosym.training.run import RuleTask
@@ -21,6 +21,9 @@ from neurosym.training.task import Layout, Problem, Split
 
 #: The Gene Ontology's roots, which nearly every gene has.
 UNSCORED = {"GO0003674", "GO0005575", "GO0008150"}
+_FOR_TREES = {"hidden": [512, 512], "dropout": 0.7, "noise": 0.5, "q": "local"}
+#: The Gene Ontology has thousands of labels, so a narrow last layer also saves time.
+_FOR_DAGS = {"hidden": [512, 512, 256], "dropout": 0.6, "noise": 0.4, "q": "parents"}
 
 
 @dataclass
@@ -44,14 +47,36 @@ class HmcData:
     exclusive: bool = False
 
 
-class Hmc(RuleTask):
-    """Predict labels that respect a tree or a DAG. `model.q` is `local` for trees and `parents` for DAGs."""
+@dataclass
+class HmcModel(ModelConfig):
+    """The network and its head. What is left blank follows from whether the labels are a tree or a DAG.
 
-    sections: ClassVar = {"data": HmcData, **RuleTask.sections}
+    Args:
+        hidden: Widths of the hidden layers. By default [512, 512], or [512, 512, 256] for a DAG.
+        dropout: Dropout after each hidden layer. By default 0.7, or 0.6 for a DAG.
+        noise: Standard deviation of the noise on the scaled features. By default 0.5, or 0.4 for a DAG.
+    """
+
+    hidden: list[int] | None = None  # type: ignore[assignment]
+    dropout: float | None = None  # type: ignore[assignment]
+    noise: float | None = None  # type: ignore[assignment]
+
+    def __post_init__(self) -> None:
+        self.filled()
+
+    def filled(self, **blanks: object) -> ModelConfig:
+        given = {name: value for name, value in asdict(self).items() if value is not None}
+        return ModelConfig(**{**blanks, **given})
+
+
+class Hmc(RuleTask):
+    """Predict labels that respect a tree or a DAG. `model.q` is `local` for trees and `parents` for DAGs.
+
+    The default search is for trees only.
+    """
+
+    sections: ClassVar = {"data": HmcData, **RuleTask.sections, "model": HmcModel}
     defaults: ClassVar = {
-        "model.hidden": [512, 512],
-        "model.dropout": 0.7,
-        "model.noise": 0.5,
         "trainer.epochs": 80,
         "trainer.lr": 2e-3,
         "trainer.refit": True,
@@ -81,8 +106,7 @@ class Hmc(RuleTask):
             for name, file in files.items()
         }
         train, valid = (splits["train"], splits["valid"]) if "valid" in splits else splits["train"].cut(0.85)
-        if config.model.q is None:
-            config.model.q = "local" if taxonomy.is_tree else "parents"
+        self._settle(config, taxonomy)
         layout = Layout([train.x.shape[1]], schema, parents=None if exclusive else first.parents, ids=ids)
         layout.nonempty = bool(train.y.any(1).all())
         return Problem(
@@ -94,6 +118,13 @@ class Hmc(RuleTask):
             unlabelled=encode(read_arff(path).features, schema) if (path := config.data.unlabelled) else None,
             compile=lambda: hierarchy(first.parents, exclusive=exclusive),
         )
+
+    def _settle(self, config: Config, taxonomy: Taxonomy) -> None:
+        """In place, so that the run's `config.yaml` has the values."""
+        if isinstance(config.model, HmcModel):
+            config.model = config.model.filled(**(_FOR_TREES if taxonomy.is_tree else _FOR_DAGS))
+        if not taxonomy.is_tree and config.search == self.defaults["search"]:
+            config.search = []
 
     def metrics(
         self, split: Split, outputs: list[str], states: Tensor, probabilities: Tensor, consistent: Tensor

@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,10 +27,12 @@ class SushiData:
     Args:
         file: Complete rankings in either PrefLib format; by default, the sushi set.
         targets: The items whose order is predicted from that of the others.
+        features: For each other item, a bit for each place, as in the papers; or its place as one number.
     """
 
     file: str | None = None
     targets: list[int] = field(default_factory=lambda: [4, 6, 9, 10])
+    features: Literal["bits", "places"] = "bits"
 
 
 class Sushi(RuleTask):
@@ -53,9 +55,13 @@ class Sushi(RuleTask):
         if not set(targets) < items:
             raise ValueError(f"data.targets must be some, not all, of the items 1 to {len(items)}")
         seen = sorted(items - set(targets))
-        layout = numeric_layout([f"{item}@{place}" for item in seen for place in range(len(seen))])
-        split = flat_split(order_matrices(rankings, seen), order_matrices(rankings, targets))
-        return Problem(layout, permutation(map(str, targets)), *split.cut(0.6, 0.8))
+        bits = order_matrices(rankings, seen)
+        if config.data.features == "places":
+            x, names = bits.argmax(2), [f"place of {item}" for item in seen]
+        else:
+            x, names = bits, [f"{item}@{place}" for item in seen for place in range(len(seen))]
+        split = flat_split(x, order_matrices(rankings, targets))
+        return Problem(numeric_layout(names), permutation(map(str, targets)), *split.cut(0.6, 0.8))
 
 
 def order_matrices(rankings: NDArray[np.int64], items: list[int]) -> NDArray[np.float64]:
