@@ -29,7 +29,7 @@ GROUPS = {
         "configs/grid/paper.yaml --method=semantic_loss --loss.decode=true",
         "configs/grid/evidence.yaml --method=spl",
     ],
-    "sushi": [f"sushi --method={method}" for method in METHODS],
+    "sushi": [*(f"sushi --method={method}" for method in METHODS), "configs/sushi/places.yaml --method=spl"],
     "terrain": [
         f"terrain --method={method}" for method in ("spl", "semantic_loss --loss.ramp=0", "independent")
     ],
@@ -44,7 +44,7 @@ GROUPS = {
         for target in ("semi_supervised", "configs/semi_supervised/fashion.yaml")
         for method in ("independent", "semantic_loss")
     ],
-    "addition": [f"addition --data.digits={digits}" for digits in (4, 15, 100)],
+    "addition": [f"addition --data.digits={digits}" for digits in ("4 --trainer.epochs=30", 4, 15, 100)],
     "sudoku": [f"sudoku --method={method}" for method in METHODS[1:]],
     **{each: [f"density --data.name={name} --model.learner={each}" for name in DENSITY] for each in LEARNERS},
 }
