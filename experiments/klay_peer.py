@@ -52,6 +52,10 @@ def klay_loss(name, circuit, device, compiled, static):
 
     if compiled and static:
         torch._dynamo.config.automatic_dynamic_shapes = False
+    if compiled and device == "cpu" and name in circuits.SDDS:
+        # With AVX2, torch 2.13 fails to compile these files' wide roots for one row and several threads.
+        with torch._inductor.config.patch({"cpp.threads": 1}):
+            loss(torch.zeros(1, circuit.num_variables, requires_grad=True)).backward()
     return loss
 
 

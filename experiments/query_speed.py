@@ -190,6 +190,7 @@ def epochs():
                 f"--data.name={name}",
                 f"--method={method}",
                 "--search=[]",
+                "--model.hidden=[512,512]",
                 "--trainer.epochs=12",
                 "--trainer.test=false",
             ]
