@@ -76,9 +76,8 @@ class Parameters(NamedTuple):
             logits, size = precision.finite(self.origin.logits)
         else:  # Components are compared, so they need the same size.
             logits, mixing = precision.tamed(self.origin.logits.detach()), precision.tamed(mixing)
-            size = precision.stand_in(logits).amax(-2, keepdim=True) + precision.stand_in(mixing).unsqueeze(
-                -1
-            )
+            largest = precision.stand_in(logits).amax(-2, keepdim=True)
+            size = largest + precision.stand_in(mixing).unsqueeze(-1)
             logits, mixing = logits.clamp(-size, size), mixing.maximum(-size[..., 0])
         factors = self._remade(logits, mixing).factors
         return Parameters(factors.each(lambda matrix: matrix.detach()), mixing), size

@@ -42,7 +42,7 @@ def use_backend(name: str) -> Iterator[None]:
 
     So do dense circuits and chains, unless they have too many edges for it.
     """
-    _backend(name)
+    _backend(name)  # An unknown name fails here.
     _forced.append(name)
     try:
         yield
