@@ -11,6 +11,7 @@ from .checks import check as check
 from .checks import compatible as compatible
 from .conditioning import constrain as constrain
 from .conditioning import probability as probability
+from .deconets import DecoNet as DecoNet
 from .exchange import read_psdd as read_psdd
 from .exchange import write_psdd as write_psdd
 from .learn.fitting import fit_closed_form as fit_closed_form
