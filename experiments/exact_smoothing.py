@@ -20,10 +20,10 @@ from neurosym import pc
 RADII = (0, 0.25, 0.5, 0.75, 1, 1.5)
 SAMPLES = 10_000
 RISK = 0.001  # that a statement made from samples is wrong
-CHECKED_IMAGES = 25
+CHECKED_IMAGES = 20
 RESOLVED = 1e-3  # A lower mean may rest on noise so rare that the samples' own spread says nothing.
 LARGE_BATCH = 250
-ROWS_AT_ONCE = (50, 125, 250, 500, 1000, 2500, 10_000)  # Monte Carlo gets the fastest.
+ROWS_AT_ONCE = (50, 125, 250, 1000, 10_000)  # Monte Carlo gets the fastest.
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--sigmas", type=float, nargs="+", default=[0.25, 0.5, 1.0])
@@ -106,7 +106,10 @@ def sampled_certificate(net, batch, sigma):
     """Cohen et al.'s (2019), from 100 votes for the class and `SAMPLES` for a bound on its share."""
     first, rest = net[:2], net[2:]
     noise = sigma * torch.randn(100 + SAMPLES, 784) @ net[1].weight.T  # The first layer is linear.
-    votes = torch.stack([rest(hidden + noise).argmax(1) for hidden in first(batch)])
+    pieces = noise.split(500)  # They stay in cache.
+    votes = torch.stack(
+        [torch.cat([rest(own + piece).argmax(1) for piece in pieces]) for own in first(batch)]
+    )
     predicted = votes[:, :100].mode().values
     wins = (votes[:, 100:] == predicted[:, None]).sum(1).numpy()
     share = torch.from_numpy(beta.ppf(RISK, wins, SAMPLES - wins + 1)).nan_to_num()

@@ -31,6 +31,9 @@ from .learn.tabular import learn_table as learn_table
 from .learn.trees import chow_liu as chow_liu
 from .learn.trees import cutset_network as cutset_network
 from .learn.trees import learn_spn as learn_spn
+from .learn.whittle import from_spectrum as from_spectrum
+from .learn.whittle import spectrum as spectrum
+from .learn.whittle import whittle_network as whittle_network
 from .model import ProbabilisticCircuit as ProbabilisticCircuit
 from .model import load as load
 from .nodes import bernoulli as bernoulli

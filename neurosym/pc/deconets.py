@@ -15,7 +15,7 @@ from neurosym.circuit.dense import DenseCircuit, Region
 from neurosym.pc.model import log_softmaxes
 from neurosym.tensors import inspectable, widen
 
-_SOFTNESS = 0.1  # of a neuron's step. Steps give the widest certificates.
+_SOFTNESS = 0.1  # A neuron is nearly a step, since steps give the widest certificates.
 _STAYING_LOGIT = 6.0  # A class starts as a mixture of separate products, since mixing lowers every score.
 _SHARPNESS = 3.0  # of the loss's softmax, for each standard deviation of the noise
 _RAISING = 0.03  # Without it, scores sink far into the tail, where no number of samples can check them.
@@ -57,7 +57,7 @@ class DecoNet(nn.Module):
             )
         self.shape, self.classes, self.sigma = tuple(map(int, shape)), classes, _noise(sigma)
         sides = self.shape[1:]
-        self.patch = tuple(min(patch or math.ceil(side / 2), side) for side in sides)
+        self.patch = tuple(min(int(patch or math.ceil(side / 2)), side) for side in sides)
         self._grid = tuple(math.ceil(side / own) for side, own in zip(sides, self.patch, strict=True))
         self.circuit = _halving_tree(self._grid, units)
 
@@ -78,9 +78,8 @@ class DecoNet(nn.Module):
             # A neuron is Φ((w·x + b) / s), and its mean is the same with s² + σ²|w|² in place of s².
             weight = self.weight.to(dtype) * self._is_pixel
             spread = (_SOFTNESS**2 + sigma**2 * weight.square().sum(1, keepdim=True)).sqrt()
-            neurons = log_ndtr(
-                torch.baddbmm(self.bias.to(dtype), self._patches(images.to(dtype)), weight) / spread
-            )
+            sums = torch.baddbmm(self.bias.to(dtype), self._patches(images.to(dtype)), weight)
+            neurons = log_ndtr(sums / spread)
             # To the engine, a patch is a variable whose states are its neurons, and each class is a row.
             by_class = neurons.unflatten(2, (self.classes, -1)).permute(1, 2, 0, 3)
             leaves = by_class.reshape(-1, self.circuit.one)
@@ -93,7 +92,7 @@ class DecoNet(nn.Module):
         radius = self.sigma if radius is None else radius
         if not 0 <= radius < math.inf:
             raise ValueError(f"radius must be finite and not negative, got {radius}")
-        logs = self(images)
+        logs, labels = self(images), torch.as_tensor(labels)
         if labels.shape != logs.shape[:-1] or labels.is_floating_point():
             raise ValueError(
                 f"labels must be integers of shape {tuple(logs.shape[:-1])}, "
