@@ -1,13 +1,12 @@
 """Logistic circuits on MNIST and Fashion-MNIST, beside logistic regression.
 
-python experiments/logistic_circuits.py [--validate] [--rounds 8] [--splits 600] [--alpha 30]
+python experiments/logistic_circuits.py [--validate] [--rounds 8] [--splits 600] [--alpha 20]
 """
 
 import argparse
-import time
 
 from sklearn.linear_model import LogisticRegression
-from timing import hardware, header, line
+from timing import hardware, header, line, timed
 
 import neurosym as ns
 from neurosym import pc
@@ -18,11 +17,11 @@ parser.add_argument("--data", nargs="+", default=["mnist", "fashion-mnist"])
 parser.add_argument("--inputs", nargs="+", default=["binary", "real"])
 parser.add_argument("--rounds", type=int, default=8)
 parser.add_argument("--splits", type=int, default=600)
-parser.add_argument("--alpha", type=float, default=30)
+parser.add_argument("--alpha", type=float, default=20)
 options = parser.parse_args()
 
 print(hardware())
-header("data", "inputs", "model", "accuracy", "parameters", "seconds")
+header("data", "inputs", "model", "accuracy", "parameters", "edges", "CPU seconds")
 for name in options.data:
     splits = [ns.load_images(name), ns.load_images(name, train=False)]
     if options.validate:
@@ -37,8 +36,9 @@ for name in options.data:
             options.rounds, options.splits, options.alpha, max_iter=60, image=(28, 28)
         )
         for model in [circuit] if options.validate else [LogisticRegression(C=0.1, max_iter=200), circuit]:
-            start = time.perf_counter()
-            model.fit(train.numpy(), splits[0][1].numpy())
-            size = int(model.terms_.count_nonzero()) if model is circuit else model.coef_.size
+            _, seconds = timed(model.fit, train.numpy(), splits[0][1].numpy())
+            sizes = (
+                (model.weights_.numel(), model.circuit_.size) if model is circuit else (model.coef_.size, "")
+            )
             accuracy = f"{100 * model.score(test.numpy(), splits[1][1].numpy()):.2f}%"
-            line(name, inputs, type(model).__name__, accuracy, size, time.perf_counter() - start)
+            line(name, inputs, type(model).__name__, accuracy, *sizes, seconds)
