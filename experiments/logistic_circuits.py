@@ -11,13 +11,15 @@ from timing import hardware, header, line, timed
 import neurosym as ns
 from neurosym import pc
 
+ALPHAS = {"mnist": 20, "fashion-mnist": 300}  # chosen with --validate, on binary inputs
+
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--validate", action="store_true", help="score the last 10,000 training images instead")
 parser.add_argument("--data", nargs="+", default=["mnist", "fashion-mnist"])
 parser.add_argument("--inputs", nargs="+", default=["binary", "real"])
 parser.add_argument("--rounds", type=int, default=8)
 parser.add_argument("--splits", type=int, default=600)
-parser.add_argument("--alpha", type=float, default=20)
+parser.add_argument("--alpha", type=float, help="by default, the one in ALPHAS")
 options = parser.parse_args()
 
 print(hardware())
@@ -32,9 +34,8 @@ for name in options.data:
             (x > pixels[0].mean(0) + 0.05 * pixels[0].std(0)).float() if inputs == "binary" else x
             for x in pixels
         )
-        circuit = pc.LogisticCircuit(
-            options.rounds, options.splits, options.alpha, max_iter=60, image=(28, 28)
-        )
+        alpha = ALPHAS[name] if options.alpha is None else options.alpha
+        circuit = pc.LogisticCircuit(options.rounds, options.splits, alpha, max_iter=60, image=(28, 28))
         for model in [circuit] if options.validate else [LogisticRegression(C=0.1, max_iter=200), circuit]:
             _, seconds = timed(model.fit, train.numpy(), splits[0][1].numpy())
             sizes = (

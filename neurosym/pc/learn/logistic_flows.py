@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from scipy import sparse
 from torch import Tensor
-from torch.nn.functional import embedding_bag, pad
+from torch.nn.functional import embedding_bag
 
 #: Variables that are all 1, in rising order.
 Conjunction = tuple[int, ...]
@@ -18,13 +18,15 @@ _SPARSE_SHARE = 0.25  # Below it, two sparse copies are smaller than a dense one
 def flows_of(conjunctions: Sequence[Conjunction], x: Tensor) -> Iterator[Tensor]:
     """`(conjunctions, rows)`, for one piece of the probabilities `(rows, variables)` after another."""
     longest, always = max(map(len, conjunctions)), x.shape[1]
-    padded = torch.tensor([[*each, *[always] * (longest - len(each))] for each in conjunctions])
+    padded = np.array([[*each, *[always] * (longest - len(each))] for each in conjunctions])
     for piece in x.split(max(_FLOWS_AT_ONCE // max(len(conjunctions), always), 1)):
-        columns = pad(piece.T, (0, 0, 0, 1), value=1).contiguous()
-        flows = columns.index_select(0, padded[:, 0])
+        # In NumPy, since the heap does not reuse torch's aligned blocks between the tiles that are kept.
+        columns = np.ones((always + 1, len(piece)), piece.numpy().dtype)
+        torch.from_numpy(columns)[:always] = piece.T
+        flows = columns[padded[:, 0]]
         for variables in padded.T[1:]:
-            flows *= columns.index_select(0, variables)
-        yield flows
+            flows *= columns[variables]
+        yield torch.from_numpy(flows)
 
 
 class _SparseRows(NamedTuple):
@@ -44,13 +46,20 @@ class _SparseRows(NamedTuple):
         return embedding_bag(self.columns, table, self.starts, mode="sum", per_sample_weights=self.values)
 
 
+class _DenseRows(NamedTuple):
+    matrix: Tensor
+
+    def __matmul__(self, dense: Tensor) -> Tensor:
+        return (dense.T @ self.matrix.T).T  # BLAS is three times faster with the thin factor first.
+
+
 class _Tile(NamedTuple):
     """Some flows, laid out for products from either side."""
 
     rows: slice
     features: slice
-    by_row: Tensor | _SparseRows
-    by_feature: Tensor | _SparseRows
+    by_row: _DenseRows | _SparseRows
+    by_feature: _DenseRows | _SparseRows
 
 
 class Features:
@@ -66,9 +75,10 @@ class Features:
             rows = slice(rows.stop, rows.stop + flows.shape[1])
             if flows.count_nonzero() < _SPARSE_SHARE * flows.numel():
                 matrix = _compressed(flows)
-                self._tiles.append(_Tile(rows, features, *map(_SparseRows.of, (matrix.T.tocsr(), matrix))))
+                tile = _Tile(rows, features, _SparseRows.of(matrix.T.tocsr()), _SparseRows.of(matrix))
             else:
-                self._tiles.append(_Tile(rows, features, flows.T, flows))
+                tile = _Tile(rows, features, _DenseRows(flows.T), _DenseRows(flows))
+            self._tiles.append(tile)
 
     def times(self, weights: Tensor) -> Tensor:
         """`(rows, outputs)` from `(conjunctions, outputs)`."""
