@@ -11,7 +11,10 @@ from timing import hardware, header, line, timed
 import neurosym as ns
 from neurosym import pc
 
-ALPHAS = {"mnist": 20, "fashion-mnist": 300}  # chosen with --validate, on binary inputs
+ALPHAS = {  # chosen with --validate
+    "mnist": {"binary": 20, "real": 20},
+    "fashion-mnist": {"binary": 300, "real": 30},
+}
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--validate", action="store_true", help="score the last 10,000 training images instead")
@@ -34,7 +37,7 @@ for name in options.data:
             (x > pixels[0].mean(0) + 0.05 * pixels[0].std(0)).float() if inputs == "binary" else x
             for x in pixels
         )
-        alpha = ALPHAS[name] if options.alpha is None else options.alpha
+        alpha = ALPHAS[name][inputs] if options.alpha is None else options.alpha
         circuit = pc.LogisticCircuit(options.rounds, options.splits, alpha, max_iter=60, image=(28, 28))
         for model in [circuit] if options.validate else [LogisticRegression(C=0.1, max_iter=200), circuit]:
             _, seconds = timed(model.fit, train.numpy(), splits[0][1].numpy())
