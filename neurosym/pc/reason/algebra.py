@@ -84,11 +84,13 @@ class Function:
         """Each term's log-value without its coefficient, `(terms, ...)`, at positions `(..., variables)`."""
         states = states.detach().cpu().double()
         rows = states.reshape(-1, states.shape[-1])
-        logs = [
-            engine.log_value(self.circuit, engine.Factors(None, w[None] if len(w) else None, rows))
-            for w in self.log_weights
-        ]
+        terms = range(len(self.coefficients))
+        logs = [engine.log_value(self.circuit, self.factors(term, rows)) for term in terms]
         return torch.stack(logs).view(len(logs), *states.shape[:-1])
+
+    def factors(self, term: int, rows: Tensor) -> engine.Factors:
+        """What the engine needs for one term, at positions `(rows, variables)` in float64."""
+        return engine.Factors(None, self.log_weights[[term]] if self.circuit.num_weights else None, rows)
 
     def integral(self) -> float:
         """The sum over all states."""

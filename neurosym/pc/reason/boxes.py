@@ -39,27 +39,56 @@ class _Splits(NamedTuple):
     threshold: Array
 
 
+def is_forest(estimator: BaseEstimator) -> bool:
+    """Whether it is a tree, or the mean of several."""
+    return isinstance(estimator, (tree.BaseDecisionTree, *_FORESTS))
+
+
 def trees_of(estimator: BaseEstimator) -> list[Tree]:
-    if not isinstance(estimator, (tree.BaseDecisionTree, *_FORESTS)):
-        raise TypeError(f"expected a circuit, a decision tree or a forest, got {type(estimator).__name__}")
+    if not is_forest(estimator):
+        raise TypeError(f"expected a decision tree or a forest, got {type(estimator).__name__}")
     check_is_fitted(estimator)
     if estimator.n_outputs_ != 1:
         raise ValueError("trees with several targets are not supported")
     return [member.tree_ for member in getattr(estimator, "estimators_", [estimator])]
 
 
-def leaves_of(structure: Tree | _Splits) -> Iterator[tuple[int, Box]]:
+def leaves_of(structure: Tree) -> Iterator[tuple[int, Box]]:
+    is_leaf = structure.children_left < 0
+    return ((node, box) for node, box in _nodes_of(structure) if is_leaf[node])
+
+
+def _nodes_of(structure: Tree | _Splits) -> Iterator[tuple[int, Box]]:
+    """Each node that known values can reach, after its parent."""
+    lefts, rights, features, thresholds = (
+        np.asarray(getattr(structure, f)).tolist() for f in _Splits._fields
+    )
     pending: list[tuple[int, Box]] = [(0, {})]
     while pending:
         node, box = pending.pop()
-        if structure.children_left[node] < 0:
-            yield node, box
+        yield node, box
+        if lefts[node] < 0:
             continue
-        feature, threshold = int(structure.feature[node]), structure.threshold[node]
+        feature, threshold = features[node], thresholds[node]
         low, high = box.get(feature, (-math.inf, math.inf))
-        pending.append((structure.children_left[node], box | {feature: (low, min(high, threshold))}))
+        pending.append((lefts[node], box | {feature: (low, min(high, threshold))}))
         if threshold < math.inf:  # Otherwise only missing values go right, and those are summed out.
-            pending.append((structure.children_right[node], box | {feature: (max(low, threshold), high)}))
+            pending.append((rights[node], box | {feature: (max(low, threshold), high)}))
+
+
+def _steps_of(structure: Tree | _Splits, values: Array) -> Iterator[Term]:
+    """A tree with the leaves' `values` `(nodes, outputs)`, as what each turn to the right changes.
+
+    Those boxes test fewer features than the leaves' do, and more of them recur among the trees.
+    """
+    lefts, rights = np.asarray(structure.children_left), np.asarray(structure.children_right)
+    leftmost, inner = np.arange(len(lefts)), lefts >= 0
+    while (is_above := inner[leftmost]).any():
+        leftmost[is_above] = lefts[leftmost[is_above]]
+    changes = values[leftmost]
+    changes[rights[inner]] -= values[leftmost[inner]]
+    left_children = set(lefts.tolist())
+    return ((box, changes[node]) for node, box in _nodes_of(structure) if node not in left_children)
 
 
 def reads_float32(estimator: BaseEstimator) -> bool:
@@ -69,16 +98,20 @@ def reads_float32(estimator: BaseEstimator) -> bool:
 
 def terms_of(estimator: BaseEstimator) -> list[Term]:
     """They add up to the prediction; or a forest's class probabilities, or a boosted classifier's logits."""
-    if not isinstance(estimator, _BOOSTED + _BINNED) and not hasattr(estimator, "get_booster"):
+    if is_forest(estimator):
         trees = trees_of(estimator)
-        return [(box, each.value[leaf, 0] / len(trees)) for each in trees for leaf, box in leaves_of(each)]
-    check_is_fitted(estimator)
+        return [term for each in trees for term in _steps_of(each, each.value[:, 0] / len(trees))]
+    if not isinstance(estimator, _BOOSTED + _BINNED) and not hasattr(estimator, "get_booster"):
+        raise TypeError(
+            "expected a circuit, a linear model, a decision tree, a forest or gradient boosting, "
+            f"got {type(estimator).__name__}"
+        )
     members = list(_boosted_trees(estimator))
     outputs = np.eye(1 + max(output for _, _, output in members))
     terms = [
-        (box, values[leaf] * outputs[output])
+        term
         for splits, values, output in members
-        for leaf, box in leaves_of(splits)
+        for term in _steps_of(splits, np.outer(values, outputs[output]))
     ]
     return [*terms, ({}, _base_scores(estimator, terms))]
 
@@ -134,12 +167,14 @@ def _base_scores(estimator: BaseEstimator, terms: list[Term]) -> Array:
         for feature, (low, high) in terms[place][0].items():
             probe[feature] = high - min(high - low, 1) / 2 if high < math.inf else max(low, 0) + 1
     scores = raw_scores(estimator, probes)
-    rest = scores.copy()
-    for box, values in terms:
-        is_inside = np.ones(len(probes), bool)
-        for feature, (low, high) in box.items():
-            is_inside &= (probes[:, feature].astype(float) > low) & (probes[:, feature].astype(float) <= high)
-        rest[is_inside] -= values
+    tests = [
+        (term, feature, *bounds) for term, (box, _) in enumerate(terms) for feature, bounds in box.items()
+    ]
+    owners, features, lows, highs = np.reshape(tests, (-1, 4)).T
+    tested = probes[:, features.astype(int)].astype(float)
+    fails = (tested <= lows) | (tested > highs)
+    is_inside = np.array([np.bincount(owners[own].astype(int), minlength=len(terms)) == 0 for own in fails])
+    rest = scores - is_inside @ np.array([values for _, values in terms])
     if np.ptp(rest, axis=0).max() > _ROUNDING * np.abs(scores).max():
         raise ValueError(
             f"this {type(estimator).__name__} does not predict a constant plus the sum of its trees, as "

@@ -2,78 +2,66 @@
 
 import itertools
 import math
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Iterator, Sequence
+from functools import cache, cached_property, reduce
 
 import numpy as np
 import torch
 from sklearn.base import BaseEstimator, is_classifier
+from torch import Tensor
 
-from neurosym.circuit import FALSE, AnyCircuit, Builder
-from neurosym.errors import IntractableError
 from neurosym.frames import Values
-from neurosym.logic.constraint import NamedCircuit, vtree_of
-from neurosym.pc.feature_names import feature_names, features_in, in_fitted_order, names_or_numbers
+from neurosym.logic.constraint import NamedCircuit
+from neurosym.pc.feature_names import feature_names, in_fitted_order, names_or_numbers
 from neurosym.pc.learn.statistics import Array
 from neurosym.pc.model import ProbabilisticCircuit
 from neurosym.pc.nodes import Edge, Node, categorical, flatten, model_of, product
 from neurosym.pc.reason.algebra import Function
-from neurosym.pc.reason.boxes import Tree, leaves_of, reads_float32, terms_of, trees_of
+from neurosym.pc.reason.box_sums import BoxSum
+from neurosym.pc.reason.boxes import Tree, is_forest, leaves_of, reads_float32, terms_of, trees_of
+from neurosym.pc.reason.estimator_circuits import EstimatorCircuit
+from neurosym.pc.reason.histograms import Histogram, quantile_cuts
+from neurosym.pc.reason.leaf_tables import CHUNKS, UNKNOWN, LeafTables, leaf_tables, posteriors
+from neurosym.pc.reason.pipelines import Feature
 from neurosym.pc.transforms import mixture
-from neurosym.variables import numbered_variables
-
-_CHUNKS = 8  # steps in the histogram of a feature within a leaf
+from neurosym.variables import Variables, numbered_variables
 
 
-class TreeCircuit:
-    """A fitted tree, forest or boosted model over the states of a structured model, for `expectation`.
+class TreeCircuit(EstimatorCircuit[BoxSum]):
+    """A fitted tree, forest or boosted model over the states of a model, for `expectation`.
 
     Its outputs are the prediction; or a forest's class probabilities, or a boosted classifier's logits.
+    It reads the trees once, whereas a bare estimator is read again in each call.
     """
 
     def __init__(self, estimator: BaseEstimator) -> None:
-        self.estimator, self.terms = estimator, terms_of(estimator)
-        self._known: dict[AnyCircuit, list[Function]] = {}
+        super().__init__(estimator)
+        self.terms = terms_of(self.estimator)
+
+    def _build(self, features: list[Feature], like: NamedCircuit) -> BoxSum:
+        if reads_float32(self.estimator):
+            features = [Feature(own, values.astype(np.float32).astype(float)) for own, values in features]
+        gap = np.float32(getattr(self.estimator, "missing", math.nan))
+        for variable, values in features:
+            if gap in values:
+                name = like.variables.names[variable]
+                raise ValueError(
+                    f"XGBoost reads {gap:g} as a missing value, but {name!r} can have that value"
+                )
+        return BoxSum(self.terms, features, like)
 
     def functions(self, like: NamedCircuit | None) -> list[Function]:
-        """A sum over all leaves of their value times their box, which is laid along the vtree of `like`."""
-        if like is None:
-            raise IntractableError("the trees need a model over their features")
-        if like.circuit not in self._known:
-            self._known = {like.circuit: self._build(like)}
-        return self._known[like.circuit]
-
-    def _build(self, like: NamedCircuit) -> list[Function]:
-        builder, vtree = Builder(like.circuit.cardinalities), vtree_of(like)
-        numbers, state_values = features_in(self.estimator, like.variables)
-        if reads_float32(self.estimator):
-            state_values = [values.astype(np.float32).astype(float) for values in state_values]
-        parents, outputs, boxes = vtree.parents(), [], []
-
-        def within(feature: int, low: float, high: float) -> int:
-            values = state_values[feature]
-            return builder.among(numbers[feature], np.flatnonzero((low < values) & (values <= high)).tolist())
-
-        anything = [builder.free(variable) for variable in range(builder.num_variables)]
-        for left, right in vtree.splits:
-            anything.append(builder.both(anything[left], anything[right]))
-        for box, values in self.terms:
-            nodes = {numbers[feature]: within(feature, *bounds) for feature, bounds in box.items()}
-            while nodes and vtree.root not in nodes:
-                above = min(parents[place] for place in nodes)
-                children = [nodes.pop(child, anything[child]) for child in vtree.children(above)]
-                nodes[above] = builder.both(*children)
-            if (node := nodes.get(vtree.root, anything[-1])) != FALSE:
-                boxes.append(node)
-                outputs.append(values)
-        # One more box, worth nothing, keeps the root a sum even for a single leaf.
-        circuit = builder.build(builder.either([*boxes, anything[-1]], shared=False), deterministic=False)
-        circuit = circuit.replace(columns=(np.arange(circuit.size) - circuit.root_edges.start).clip(-1))
-        signs = torch.tensor([1.0, -1.0], dtype=torch.float64)
+        like = self._required(like)
+        boxes, signs = self._form(like), torch.tensor([1.0, -1.0], dtype=torch.float64)
         return [
-            Function(circuit, like.variables, (signs[:, None] * output).clamp(min=0).log(), signs)
-            for output in torch.tensor(np.array([*outputs, 0 * outputs[0]])).T
+            Function(boxes.circuit, like.variables, (signs[:, None] * output).clamp(min=0).log(), signs)
+            for output in torch.from_numpy(boxes.values.T)
         ]
+
+    def means(self, like: NamedCircuit, mass: Function, evidence: Tensor) -> Tensor:
+        means = self._form(like).means(mass, evidence)
+        are_probabilities = is_classifier(self.estimator) and is_forest(self.estimator)
+        return means.clamp(0, 1) if are_probabilities else means  # Terms cancel only up to rounding.
 
 
 class GenerativeForest:
@@ -84,84 +72,127 @@ class GenerativeForest:
     """
 
     def __init__(self, estimator: BaseEstimator, x: Values, pseudocount: float = 0.5) -> None:
-        trees = trees_of(estimator)
+        self._trees = trees_of(estimator)
         if not is_classifier(estimator):
             raise TypeError("a generative forest needs a classifier")
+        if not pseudocount > 0:
+            raise ValueError(f"pseudocount must be positive, got {pseudocount}")
         self.classes_, self._features = estimator.classes_, feature_names(estimator)
-        x = np.asarray(in_fitted_order(x, self._features), np.float32)
-        x_or_zero = np.where(np.isnan(x).all(0), 0, x)
-        coarse = np.nanquantile(x_or_zero, np.arange(1, _CHUNKS) / _CHUNKS, 0, method="lower").T
-        self.cuts = [
-            np.unique(np.concatenate([steps, *(t.threshold[t.feature == feature] for t in trees)]))
-            for feature, steps in enumerate(coarse)
+        self._bin_names = names_or_numbers(estimator)
+        rows = self._rows(x)
+        self._histograms = [Histogram(column, pseudocount) for column in rows.T]
+        self._chunk_cuts = [quantile_cuts(column, CHUNKS) for column in rows.T]
+        ends = np.ones((rows.shape[1], CHUNKS + 1))
+        for own, histogram, cuts in zip(ends, self._histograms, self._chunk_cuts, strict=True):
+            own[: len(cuts) + 1] = 0, *histogram.cdf(cuts)
+        chunks = self._chunks(rows)
+        self._tables = [
+            leaf_tables(structure, rows, chunks, self._histograms, ends, pseudocount)
+            for structure in self._trees
         ]
-        self.cuts = [cuts[np.isfinite(cuts)] for cuts in self.cuts]
-        ends = [
-            np.unique(np.searchsorted(cuts, steps)) + 1 for cuts, steps in zip(self.cuts, coarse, strict=True)
+
+    def score_samples(self, x: Values) -> Array:
+        """The log-density of each row's known features, `(rows,)`. Outliers score low."""
+        rows = self._rows(x)
+        log_factors = reduce(np.logaddexp, (own for own, _ in self._posteriors(rows)))
+        columns = zip(self._histograms, rows.T.astype(float), strict=True)
+        shared = np.nansum([histogram.log_density(column) for histogram, column in columns], 0)
+        return shared + log_factors - math.log(len(self._tables))
+
+    def predict_proba(self, x: Values) -> Array:
+        total = reduce(np.add, (classes for _, classes in self._posteriors(self._rows(x))))
+        return total / len(self._tables)
+
+    def predict(self, x: Values) -> Array:
+        return self.classes_[self.predict_proba(x).argmax(1)]
+
+    def _rows(self, x: Values) -> Array:
+        table = in_fitted_order(x, self._features)
+        rows = (
+            table.to_numpy(np.float32, na_value=np.nan)
+            if hasattr(table, "to_numpy")
+            else np.asarray(table, np.float32)
+        )
+        if rows.ndim != 2 or rows.shape[1] != len(self._bin_names):
+            raise ValueError(f"expected rows of {len(self._bin_names)} features, got shape {rows.shape}")
+        return np.array(rows, order="C")
+
+    def _chunks(self, rows: Array) -> Array:
+        return np.nan_to_num(_intervals(self._chunk_cuts, rows), nan=UNKNOWN).astype(np.uint8)
+
+    def _posteriors(self, rows: Array) -> Iterator[tuple[Array, Array]]:
+        """For each tree, its density over that of the histograms, in logs, and its class probabilities."""
+        chunks = self._chunks(rows)
+        for tables in self._tables:
+            results = np.empty(len(rows)), np.empty((len(rows), len(self.classes_)))
+            posteriors(tables, rows, chunks, *results)
+            yield results
+
+    @cached_property
+    def cuts(self) -> list[Array]:
+        """For each feature, the bounds of its chunks and all its thresholds."""
+        cuts = [
+            np.unique(np.concatenate([own, *(t.threshold[t.feature == feature] for t in self._trees)]))
+            for feature, own in enumerate(self._chunk_cuts)
         ]
-        bins = names_or_numbers(estimator)
+        return [own[np.isfinite(own)] for own in cuts]
+
+    def bins(self, x: Values) -> Array:
+        """For each feature, the number of its interval between the `cuts`, or NaN."""
+        return _intervals(self.cuts, self._rows(x))
+
+    @cached_property
+    def variables(self) -> Variables:
         sizes = [len(cuts) + 1 for cuts in self.cuts] + [len(self.classes_)]
-        target = next(name for extra in itertools.count() if (name := "class" + "_" * extra) not in bins)
-        self.variables = numbered_variables(sizes, self._features and [*bins, target])
-        self.models = [self._model(structure, x, ends, pseudocount) for structure in trees]
+        names = ("class" + "_" * extra for extra in itertools.count())
+        target = next(name for name in names if name not in self._bin_names)
+        return numbered_variables(sizes, self._features and [*self._bin_names, target])
+
+    @cached_property
+    def models(self) -> list[ProbabilisticCircuit]:
+        """A circuit for each tree."""
+        return list(map(self._model, self._trees, self._tables))
 
     @property
     def model(self) -> ProbabilisticCircuit:
         """All the trees as one mixture."""
         return mixture(self.models)
 
-    def bins(self, x: Values) -> Array:
-        """For each feature, the number of its interval between all thresholds, or NaN."""
-        x = np.asarray(in_fitted_order(x, self._features), np.float32)
-        if x.ndim != 2 or x.shape[1] != len(self.cuts):
-            raise ValueError(f"expected rows of {len(self.cuts)} features, got shape {x.shape}")
-        codes = np.stack(
-            [np.searchsorted(cuts, column) for cuts, column in zip(self.cuts, x.T, strict=True)], 1
-        )
-        return np.where(np.isnan(x), np.nan, codes)
-
-    def _model(
-        self, structure: Tree, x: Array, ends: Sequence[Array], pseudocount: float
-    ) -> ProbabilisticCircuit:
-        reached, codes, width = structure.apply(x), self.bins(x), len(self.cuts)
+    def _model(self, structure: Tree, tables: LeafTables) -> ProbabilisticCircuit:
+        masses = [
+            np.diff([0, *histogram.cdf(cuts), 1])
+            for histogram, cuts in zip(self._histograms, self.cuts, strict=True)
+        ]
+        starts = [
+            np.array([0, *np.searchsorted(cuts, own, "right"), len(cuts) + 1])
+            for cuts, own in zip(self.cuts, self._chunk_cuts, strict=True)
+        ]
 
         @cache
-        def even(feature: int, first: int, end: int) -> Node:
-            return categorical(feature, [0] * first + [1] * (end - first))
+        def spread(feature: int, first: int, end: int) -> Node:
+            return categorical(feature, [0] * first + masses[feature][first:end].tolist())
 
-        def histogram(feature: int, rows: Array, low: float, high: float) -> Node:
+        def histogram(leaf: int, feature: int, low: float, high: float) -> Node:
             cuts = self.cuts[feature]
-            first, end = np.searchsorted(cuts, low, "right"), np.searchsorted(cuts, high) + 1
-            bounds = np.unique(np.clip([first, *ends[feature], end], first, end))
-            counts = np.histogram(codes[rows, feature], bounds - 0.5)[0] + pseudocount
+            bounds = starts[feature].clip(
+                np.searchsorted(cuts, low, "right"), np.searchsorted(cuts, high) + 1
+            )
+            chunks = zip(np.exp(tables.log_factors[leaf, feature]), itertools.pairwise(bounds), strict=False)
             return Node(
-                Edge(count, even(feature, a, b))
-                for count, a, b in zip(counts, bounds, bounds[1:], strict=False)
+                Edge(factor * masses[feature][first:end].sum(), spread(feature, first, end))
+                for factor, (first, end) in chunks
+                if first < end
             )
 
-        edges = []
-        for leaf, box in leaves_of(structure):
-            rows = np.flatnonzero(reached == leaf)
-            features = [
-                histogram(feature, rows, *box.get(feature, (-math.inf, math.inf))) for feature in range(width)
-            ]
-            edges.append(
-                Edge(
-                    structure.weighted_n_node_samples[leaf],
-                    product(features),
-                    categorical(width, structure.value[leaf, 0]),
-                )
-            )
+        edges, width = [], len(self.cuts)
+        for leaf, (_, box) in enumerate(leaves_of(structure)):
+            features = [histogram(leaf, f, *box.get(f, (-math.inf, math.inf))) for f in range(width)]
+            label = categorical(width, tables.classes[leaf])
+            edges.append(Edge(math.exp(tables.log_priors[leaf]), product(features), label))
         flat = flatten(Node(edges), self.variables.sizes, deterministic=True)
         return model_of(flat, self.variables, torch.float64)
 
-    @torch.no_grad()
-    def predict_proba(self, x: Values) -> Array:
-        evidence = torch.from_numpy(np.pad(self.bins(x), [(0, 0), (0, 1)], constant_values=np.nan))
-        return np.mean(
-            [model(evidence).leaf_probabilities()[:, -len(self.classes_) :].numpy() for model in self.models],
-            0,
-        )
 
-    def predict(self, x: Values) -> Array:
-        return self.classes_[self.predict_proba(x).argmax(1)]
+def _intervals(cuts: Sequence[Array], rows: Array) -> Array:
+    numbers = np.stack([np.searchsorted(own, column) for own, column in zip(cuts, rows.T, strict=True)], 1)
+    return np.where(np.isnan(rows), np.nan, numbers)

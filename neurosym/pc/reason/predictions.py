@@ -13,6 +13,7 @@ from neurosym.distributions.solutions import require_solution
 from neurosym.engine.phases import characteristic
 from neurosym.errors import IntractableError
 from neurosym.frames import Values, by_name
+from neurosym.names import listing
 from neurosym.pc.model import ProbabilisticCircuit
 from neurosym.pc.reason.algebra import Function, Predictor
 
@@ -29,15 +30,22 @@ def _as_circuit(predictor: AnyPredictor) -> Predictor:
         return predictor
     from neurosym.pc.reason.forests import TreeCircuit  # scikit-learn takes a second to import.
     from neurosym.pc.reason.linear_models import LinearCircuit
+    from neurosym.pc.reason.pipelines import steps_of
 
-    is_linear = not hasattr(predictor, "get_booster") and hasattr(predictor, "coef_")
+    last = steps_of(predictor)[-1]
+    is_linear = not hasattr(last, "get_booster") and hasattr(last, "coef_")
     return LinearCircuit(predictor) if is_linear else TreeCircuit(predictor)
 
 
 def _mass_and_evidence(dist: CircuitDistribution) -> tuple[Function, Tensor]:
     (leaves, weights, evidence, form), mixing, _ = dist.parameters
     is_one_model = leaves is None and mixing is None and (weights is None or weights.dim() == 1)
-    if dist.variables.output_columns.has_reals or not is_one_model or form.weight_logits:
+    if reals := [dist.variables.names[column] for column in dist.variables.output_columns.reals]:
+        raise IntractableError(
+            f"expectations need discrete variables, but the model has the real {listing(reals)}: cut them "
+            "into bins or make them categories, for the model and the predictor alike"
+        )
+    if not is_one_model or form.weight_logits:
         raise IntractableError(
             "expectations need the distribution of a probabilistic circuit over discrete variables"
         )
@@ -50,18 +58,21 @@ def expectation(dist: CircuitDistribution, predictor: AnyPredictor, moment: int 
     """The exact `E[output ** moment]` for each row of a model's distribution, conditioned or not.
 
     The predictor is a `Function`, a regression circuit, a logistic circuit, or a linear model, tree, forest
-    or boosted model. Trees and forests give class probabilities, and other classifiers logits.
+    or boosted model, alone or in a pipeline. Trees and forests give class probabilities, and others logits.
     The result is `(*batch,)` in float64, with a last axis if there are several outputs.
     """
     if moment < 1 or moment != int(moment):
         raise ValueError(f"moment must be a positive whole number, got {moment}")
     mass, evidence = _mass_and_evidence(dist)
     total = mass.term_logs(evidence)[0]
-    outputs = [output.over(dist.variables) for output in _as_circuit(predictor).functions(dist)]
-    terms = [mass * output**moment for output in outputs]
-    values = torch.stack(
-        [(term.term_logs(evidence) - total).exp().movedim(0, -1) @ term.coefficients for term in terms], -1
-    )
+    circuit = _as_circuit(predictor)
+    if moment == 1 and hasattr(circuit, "means"):
+        means = circuit.means(dist, mass, evidence.reshape(-1, evidence.shape[-1]))
+        values = means.view(*total.shape, means.shape[1])
+    else:
+        terms = [mass * output.over(dist.variables) ** moment for output in circuit.functions(dist)]
+        shares = [(term.term_logs(evidence) - total).exp().movedim(0, -1) for term in terms]
+        values = torch.stack([own @ term.coefficients for own, term in zip(shares, terms, strict=True)], -1)
     return require_solution(values, total).squeeze(-1)
 
 
@@ -93,7 +104,7 @@ def taylor_probability(
     """
     if not hasattr(classifier, "probabilities_of"):
         raise TypeError(
-            "this approximates a logistic circuit; for trees, `expectation` gives exact probabilities"
+            "this needs a logistic circuit; `expectation` gives a forest's probabilities, and others' logits"
         )
     logits = classifier.functions(dist)
     if order is None and len(logits) == 1:
