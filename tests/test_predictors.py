@@ -10,7 +10,7 @@ from sklearn import ensemble, linear_model, svm
 from sklearn.compose import make_column_transformer
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import Normalizer, OneHotEncoder, PolynomialFeatures, StandardScaler
+from sklearn.preprocessing import Binarizer, Normalizer, OneHotEncoder, PolynomialFeatures, StandardScaler
 
 import neurosym as ns
 from neurosym import pc
@@ -118,8 +118,21 @@ def test_a_pipeline_is_given_the_states_by_name(name, words, monkeypatch):
         torch.testing.assert_close(found, chances @ outputs**moment, rtol=1e-5, atol=1e-5)
 
 
+def test_many_rows_with_little_known_go_through_a_product(table):
+    x, y = table
+    model, forest = pc.chow_liu(x.astype("category")), ESTIMATORS["forest"]().fit(x, y)
+    circuit, rows = pc.TreeCircuit(forest), x[["d"]][:150].to_dict("records") * 8
+    few = pc.predict_missing(model, circuit, rows[:9])
+    assert "circuit" not in vars(circuit._form(model))
+    torch.testing.assert_close(pc.predict_missing(model, circuit, rows)[:9], few)
+    assert "circuit" in vars(circuit._form(model))
+
+
 def test_a_search_stands_for_its_best_estimator(table):
     x, y = table
+    bits = (x > 0).astype(int)
+    circuits = GridSearchCV(pc.RegressionCircuit(like=pc.chow_liu(bits)), {"rounds": [1]}, cv=2).fit(bits, y)
+    assert np.allclose(pc.predict_missing(pc.chow_liu(bits), circuits, bits[:9]), circuits.predict(bits[:9]))
     search = GridSearchCV(make_pipeline(StandardScaler(), linear_model.Ridge()), {"ridge__alpha": [1]}, cv=2)
     found = pc.predict_missing(pc.chow_liu(x.astype("category")), search.fit(x, y), x[:9])
     assert np.allclose(found, search.predict(x[:9]))
@@ -176,6 +189,7 @@ def test_xgboost_stops_at_its_best_round(table):
         (lambda: xgboost("XGBRegressor", objective="count:poisson"), "link function"),
         (lambda: xgboost("XGBRegressor", booster="gblinear"), "'gbtree'"),
         (lambda: xgboost("XGBRegressor", missing=10), "missing value"),
+        (lambda: make_pipeline(Binarizer(), pc.RegressionCircuit(0)), "cannot come in a pipeline"),
         (svm.SVR, "got SVR"),
         (lambda: make_pipeline(PolynomialFeatures(), linear_model.Ridge()), "mix columns"),
         (lambda: make_pipeline(Normalizer(), linear_model.Ridge()), "mix columns"),

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Protocol, TypeAlias
 
@@ -176,6 +176,14 @@ class Function:
         if len(self.coefficients) == 1 and self.coefficients[0] > 0:
             return self.log_weights[0]
         raise IntractableError(f"{what} needs a circuit with positive weights; `mixture` adds models")
+
+
+def means_by_products(mass: Function, outputs: Iterable[Function], evidence: Tensor) -> Tensor:
+    """The mean of each output under `mass`, `(rows, outputs)`, given positions `(rows, variables)`."""
+    total, joints = mass.term_logs(evidence), (mass * output for output in outputs)
+    return torch.stack(
+        [joint.coefficients @ (joint.term_logs(evidence) - total).exp() for joint in joints], 1
+    )
 
 
 def require_places(names: list[str], variables: Variables) -> None:

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from neurosym import engine
 from neurosym.circuit import Builder, Circuit
-from neurosym.circuit.circuit import first_leaves
+from neurosym.circuit.circuit import Mask, first_leaves
+from neurosym.circuit.structure import is_structured
 from neurosym.logic.constraint import NamedCircuit, vtree_of
 from neurosym.pc.learn.statistics import Array
 from neurosym.pc.reason.algebra import Function
@@ -20,6 +21,11 @@ from neurosym.pc.reason.pipelines import Feature
 #: A variable, and the states that it may not have.
 Condition = tuple[int, frozenset[int]]
 _NUMBERS_AT_ONCE = 1 << 20
+# What a product with the model costs, as measured in passes over the model for each box:
+_PRODUCT_BUILDING = 75
+_PRODUCT_SHARE = 0.15  # for each row and output
+_LARGEST_PRODUCT = 10_000_000  # edges
+_SAMPLED_ROWS = 16
 
 
 class BoxSum:
@@ -39,28 +45,44 @@ class BoxSum:
         self._asks = _incidence(self._boxes, len(numbers))  # (boxes, conditions)
         self._bars, self._allows = (_incidence(leaves, like.circuit.one) for leaves in (barred, allowed))
 
+    def repays_product(self, mass: Function, evidence: Tensor) -> bool:
+        """Whether so many rows leave so many boxes open that a product with `circuit` beats `means`."""
+        rows, (boxes, outputs) = len(evidence), self.values.shape
+        if rows < _PRODUCT_BUILDING or _PRODUCT_SHARE * boxes * mass.circuit.size > _LARGEST_PRODUCT:
+            return False
+        open_share = self._settled(mass, evidence[:: -(-rows // _SAMPLED_ROWS)])[1].mean()
+        is_cheaper = _PRODUCT_BUILDING + _PRODUCT_SHARE * outputs * rows < open_share * rows
+        return is_cheaper and is_structured(mass.circuit)
+
     def means(self, mass: Function, evidence: Tensor) -> Tensor:
-        """`(rows, outputs)`, under `mass` given each row."""
+        """`(rows, outputs)`, under `mass` given each row. A box left open takes a pass over `mass`."""
         pieces = evidence.split(max(_NUMBERS_AT_ONCE // len(self.values), 1))
         return torch.from_numpy(np.concatenate([self._chances(mass, own).T @ self.values for own in pieces]))
 
-    def _chances(self, mass: Function, evidence: Tensor) -> Array:
-        """The probability of each box given each row, `(boxes, rows)`.
+    def _settled(self, mass: Function, evidence: Tensor) -> tuple[Array, Mask]:
+        """Each box's log-probability by the marginals, `(boxes, rows)`, and where that leaves it open.
 
-        Known values settle most boxes, and marginals those with one unknown variable. Each of the others
-        takes a pass over the model, which is less work than a product of the two circuits.
+        Marginals are enough if a box is impossible, or has at most one unknown variable.
         """
-        log_totals, marginals, _ = engine.flows(mass.circuit, mass.factors(0, evidence))
+        marginals = engine.flows(mass.circuit, mass.factors(0, evidence)).leaves.numpy()
         with np.errstate(divide="ignore"):
-            logs = self._asks @ np.log(self._allows @ marginals.numpy().T)
-        is_unknown = evidence.isnan().numpy().T[self._variables]
-        boxes, rows = np.nonzero((self._asks @ is_unknown > 1) & (logs > -np.inf))
+            logs = self._asks @ np.log(self._allows @ marginals.T)
+        return logs, (self._asks @ self._is_unknown(evidence) > 1) & (logs > -np.inf)
+
+    def _is_unknown(self, evidence: Tensor) -> Mask:
+        """For each condition's variable, `(conditions, rows)`."""
+        return evidence.isnan().numpy().T[self._variables]
+
+    def _chances(self, mass: Function, evidence: Tensor) -> Array:
+        """The probability of each box given each row, `(boxes, rows)`."""
+        (logs, is_open), is_unknown = self._settled(mass, evidence), self._is_unknown(evidence)
+        boxes, rows = np.nonzero(is_open)
         # Boxes that ask the same of a row's unknown variables share a pass. Sums of random bits tell which.
         marks = np.random.PCG64(0).random_raw(is_unknown.shape) * is_unknown
         hashes = (self._asks.astype(np.uint64) @ marks)[boxes, rows]
         _, firsts, copies = np.unique(hashes, return_index=True, return_inverse=True)
         log_values = self._log_values(mass, evidence, boxes[firsts], rows[firsts])
-        logs[boxes, rows] = log_values[copies] - log_totals.numpy()[rows]
+        logs[boxes, rows] = log_values[copies] - mass.term_logs(evidence)[0].numpy()[rows]
         return np.exp(logs)
 
     def _log_values(self, mass: Function, evidence: Tensor, boxes: Array, rows: Array) -> Array:

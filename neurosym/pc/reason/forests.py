@@ -16,7 +16,7 @@ from neurosym.pc.feature_names import feature_names, in_fitted_order, names_or_n
 from neurosym.pc.learn.statistics import Array
 from neurosym.pc.model import ProbabilisticCircuit
 from neurosym.pc.nodes import Edge, Node, categorical, flatten, model_of, product
-from neurosym.pc.reason.algebra import Function
+from neurosym.pc.reason.algebra import Function, means_by_products
 from neurosym.pc.reason.box_sums import BoxSum
 from neurosym.pc.reason.boxes import Tree, is_forest, leaves_of, reads_float32, terms_of, trees_of
 from neurosym.pc.reason.estimator_circuits import EstimatorCircuit
@@ -59,7 +59,11 @@ class TreeCircuit(EstimatorCircuit[BoxSum]):
         ]
 
     def means(self, like: NamedCircuit, mass: Function, evidence: Tensor) -> Tensor:
-        means = self._form(like).means(mass, evidence)
+        boxes = self._form(like)
+        if boxes.repays_product(mass, evidence):
+            means = means_by_products(mass, self.functions(like), evidence)
+        else:
+            means = boxes.means(mass, evidence)
         are_probabilities = is_classifier(self.estimator) and is_forest(self.estimator)
         return means.clamp(0, 1) if are_probabilities else means  # Terms cancel only up to rounding.
 

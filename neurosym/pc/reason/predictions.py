@@ -15,7 +15,7 @@ from neurosym.errors import IntractableError
 from neurosym.frames import Values, by_name
 from neurosym.names import listing
 from neurosym.pc.model import ProbabilisticCircuit
-from neurosym.pc.reason.algebra import Function, Predictor
+from neurosym.pc.reason.algebra import Function, Predictor, means_by_products
 
 if TYPE_CHECKING:
     from sklearn.base import BaseEstimator
@@ -32,7 +32,13 @@ def _as_circuit(predictor: AnyPredictor) -> Predictor:
     from neurosym.pc.reason.linear_models import LinearCircuit
     from neurosym.pc.reason.pipelines import steps_of
 
-    last = steps_of(predictor)[-1]
+    *transformers, last = steps_of(predictor)
+    if hasattr(last, "functions"):
+        if transformers:
+            raise TypeError(
+                "a circuit cannot come in a pipeline: fit it and the model on the transformed rows"
+            )
+        return last
     is_linear = not hasattr(last, "get_booster") and hasattr(last, "coef_")
     return LinearCircuit(predictor) if is_linear else TreeCircuit(predictor)
 
@@ -65,15 +71,13 @@ def expectation(dist: CircuitDistribution, predictor: AnyPredictor, moment: int 
         raise ValueError(f"moment must be a positive whole number, got {moment}")
     mass, evidence = _mass_and_evidence(dist)
     total = mass.term_logs(evidence)[0]
-    circuit = _as_circuit(predictor)
+    circuit, rows = _as_circuit(predictor), evidence.reshape(-1, evidence.shape[-1])
     if moment == 1 and hasattr(circuit, "means"):
-        means = circuit.means(dist, mass, evidence.reshape(-1, evidence.shape[-1]))
-        values = means.view(*total.shape, means.shape[1])
+        means = circuit.means(dist, mass, rows)
     else:
-        terms = [mass * output.over(dist.variables) ** moment for output in circuit.functions(dist)]
-        shares = [(term.term_logs(evidence) - total).exp().movedim(0, -1) for term in terms]
-        values = torch.stack([own @ term.coefficients for own, term in zip(shares, terms, strict=True)], -1)
-    return require_solution(values, total).squeeze(-1)
+        powers = (output.over(dist.variables) ** moment for output in circuit.functions(dist))
+        means = means_by_products(mass, powers, rows)
+    return require_solution(means.reshape(*total.shape, means.shape[1]), total).squeeze(-1)
 
 
 def _expected_sigmoid(dist: CircuitDistribution, logit: Function) -> Tensor:
