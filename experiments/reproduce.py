@@ -22,6 +22,7 @@ HMC = [*FUN, "Diatoms", "Enron", "ImCLEF07A", "cellcycle_GO", "eisen_GO", "spo_G
 DENSITY = ["nltcs", "msnbc", "kdd", "plants", "baudio", "jester", "bnetflix", "accidents", "dna", "book"]
 LEARNERS = ["chow_liu", "cutset_network", "learn_spn", "learn_psdd", "rat_spn", "hclt"]
 WIDE = " --model.noise=0.9 --model.dropout=0.3 --trainer.epochs=80"  # for a set of many features
+FEW = "--loss.labelled=200 --search=[] --trainer.epochs=40 --trainer.batch_size=32"
 GROUPS = {
     "demo": [f"grid --method={method}" for method in (*METHODS, "semantic_loss --loss.decode=true")],
     "grid": [
@@ -30,9 +31,8 @@ GROUPS = {
         "configs/grid/evidence.yaml --method=spl",
     ],
     "sushi": [*(f"sushi --method={method}" for method in METHODS), "configs/sushi/places.yaml --method=spl"],
-    "terrain": [
-        f"terrain --method={method}" for method in ("spl", "semantic_loss --loss.ramp=0", "independent")
-    ],
+    "terrain": [f"terrain --method={method}" for method in METHODS],
+    "hmc_unlabelled": [f"hmc {FEW} --method={method}" for method in ("independent", "semantic_loss")],
     "hmc": [f"configs/hmc/{name}.yaml" for name in HMC],
     "hmc_defaults": [f"hmc --data.name={name}" for name in HMC],
     "hmc_exact": [
@@ -44,8 +44,8 @@ GROUPS = {
         for target in ("semi_supervised", "configs/semi_supervised/fashion.yaml")
         for method in ("independent", "semantic_loss")
     ],
-    "addition": [f"addition --data.digits={digits}" for digits in ("4 --trainer.epochs=30", 4, 15, 100)],
-    "sudoku": [f"sudoku --method={method}" for method in METHODS[1:]],
+    "addition": [f"addition --data.digits={digits}" for digits in (4, "4 --trainer.epochs=15", 15, 100)],
+    "sudoku": [f"sudoku --method={method}" for method in (*METHODS[1:], "spl --loss.entropy=0")],
     **{each: [f"density --data.name={name} --model.learner={each}" for name in DENSITY] for each in LEARNERS},
 }
 

@@ -60,6 +60,13 @@ def test_sums_are_those_of_whole_numbers_and_no_digit_is_a_label():
     assert whole.y.isnan().all()
 
 
+@pytest.mark.parametrize(("digits", "epochs", "sums"), [(4, 30, 16), (15, 15, 4)])
+def test_the_schedule_of_addition_follows_the_length(digits, epochs, sums):
+    config = resolve("addition", [f"--data.digits={digits}"])
+    trainer = addition.TASK.settled(config, addition.TASK.load(config)).trainer
+    assert (trainer.epochs, trainer.batch_size) == (epochs, sums)
+
+
 def test_addition_learns_digits_from_sums_and_predicts_without_them(monkeypatch, capsys):
     monkeypatch.setattr(addition, "_CHANGES", Changes(0, 0))
     scores = run("addition", "--data.digits=1", "--trainer.batch_size=16", "--trainer.epochs=6")["test"]

@@ -152,7 +152,7 @@ def test_sushi_places_are_those_of_the_bits(tmp_path):
 @pytest.mark.parametrize(
     "words",
     [
-        "hmc --data.name=eisen_GO",
+        "hmc --data.name=eisen_GO --model.trees=2",
         "sushi",
         "semi_supervised --method=spl --trainer.batch_size=2048 --model.channels=[]",
     ],

@@ -73,6 +73,31 @@ def test_the_ramp_is_saved_and_validation_does_not_move_it():
     assert restored.weight == 0.75
 
 
+def test_validation_without_gradients_does_not_move_the_ramp():
+    ramp = ns.RampedSum(4, weight=2)
+    with torch.no_grad():
+        assert ramp(torch.tensor(1.0), torch.tensor(3.0)) == 7
+    assert ramp.weight == 0
+
+
+def test_a_batch_may_lack_either_kind_of_row():
+    ramp = ns.RampedSum(0, weight=2)
+    assert weights_of(lambda _, semantic: ramp(0, semantic), [0.0], [4.0]) == [2]
+    assert ramp(torch.tensor(3.0), 0.0) == 3
+
+
+def test_a_compiled_step_is_not_compiled_again_as_the_weight_rises():
+    ramp, graphs = ns.RampedSum(20), []
+
+    @torch.compile(backend=lambda graph, inputs: graphs.append(graph) or graph)
+    def step(losses):
+        return ramp(losses[0].sum(), losses[1].sum())
+
+    totals = [step(torch.tensor([[2.0], [4.0]])).item() for _ in range(12)]
+    assert totals == pytest.approx([2 + 6 * call / 20 for call in range(12)])
+    assert len(graphs) == 1
+
+
 def test_agreement_against_enumeration():
     rules = ns.Constraint.parse(
         "output size: {S, M, L}\ninput cheap: bool\nsale -> size != L\ncheap -> not sale"
@@ -93,7 +118,7 @@ def test_frequencies_pull_rows_away_from_one_answer():
     def pull_to_the_second(**options):
         return -torch.autograd.grad(ns.AgreementLoss(rules, **options)(logits, logits), logits)[0][:, 1].sum()
 
-    assert pull_to_the_second() < 0 < pull_to_the_second(frequencies=torch.tensor([0.5, 0.5]))
+    assert pull_to_the_second() < 0 < pull_to_the_second(frequencies=[0.5, 0.5])
     with pytest.raises(ValueError, match="frequencies has shape"):
         ns.AgreementLoss(rules, frequencies=torch.ones(3))
 
@@ -130,7 +155,7 @@ def test_unlabelled_grids_have_a_path_and_are_never_those_that_are_scored():
         assert source == target and row[:7].sum() == 5
 
 
-def test_a_table_learns_from_rows_without_labels(run, write):
+def test_a_table_learns_from_rows_without_labels(run, write, capsys):
     """No labelled row is `wild`, so only the rule can say that those are no pets."""
     rng = np.random.default_rng(0)
     frame = pd.DataFrame({"wild": np.arange(300) % 2, "size": rng.choice([1.5, 2.5, 7.5], 300)})
@@ -148,6 +173,9 @@ def test_a_table_learns_from_rows_without_labels(run, write):
     )
     assert plain["rows"] == decoded["rows"] == {"labelled": 150, "unlabelled": 0}
     assert loss["rows"] == {"labelled": 150, "unlabelled": 320}
+    said = capsys.readouterr().err
+    assert "unlabelled: 320 rows. --method=decoded leaves them out" in said
+    assert "--method=semantic_loss learns from them" in said
     assert plain["test"]["exact_match"] < 0.8
     assert decoded["test"]["exact_match"] == loss["test"]["exact_match"] == 1
 
@@ -168,8 +196,20 @@ def test_an_unlabelled_row_that_no_labels_fit_is_named(write, tmp_path, capsys):
     ["--method=spl --loss.entropy=0.1", "--method=semantic_loss --trainer.patience=1 --model.ensemble=2"],
 )
 def test_any_task_can_hide_labels(run, settings):
-    rows = run("grid", *GRID, "--data.unlabelled=0", "--loss.labelled=10", *settings.split())["rows"]
-    assert rows == {"labelled": 10, "unlabelled": 26}
+    few = ["--data.unlabelled=0", "--loss.labelled=10", "--trainer.refit=true"]
+    assert run("grid", *GRID, *few, *settings.split())["rows"] == {"labelled": 10, "unlabelled": 26}
+
+
+def test_a_table_without_any_label_is_refused(write, tmp_path, capsys):
+    rules, train = write("a.rules", "cat -> pet"), write("a.csv", "size,cat,pet\n" + "1.5,,\n2.5,,\n" * 5)
+    words = [f"--data.rules={rules}", f"--data.train={train}", f"--out={tmp_path / 'out'}"]
+    assert main(["run", "custom", *words]) == 1
+    assert "no training row has a label" in capsys.readouterr().err
+
+
+def test_a_comparison_that_would_score_nothing_is_refused(tmp_path, capsys):
+    assert main(["compare", "sushi", "--trainer.test=false", f"--out={tmp_path / 'out'}"]) == 1
+    assert "add --trainer.refit=false" in capsys.readouterr().err
 
 
 def test_each_method_has_its_own_settings(write):

@@ -3,6 +3,7 @@
 import math
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from neurosym.columns import Heads
@@ -38,11 +39,12 @@ class AgreementLoss(nn.Module):
 
     frequencies: Tensor | None
 
-    def __init__(self, constraint: Constraint, *, frequencies: Tensor | None = None) -> None:
+    def __init__(self, constraint: Constraint, *, frequencies: Tensor | ArrayLike | None = None) -> None:
         super().__init__()
         self.constraint, self.outputs = constraint, Outputs.of(constraint)
         self.semantic, self.batch_mean = SemanticLoss(constraint), BatchMean()
         if frequencies is not None:
+            frequencies = torch.as_tensor(frequencies)
             if frequencies.shape != (constraint.width,):
                 raise ValueError(
                     f"frequencies has shape {tuple(frequencies.shape)}, not ({constraint.width},)"

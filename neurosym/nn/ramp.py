@@ -18,8 +18,8 @@ class RampedSum(nn.Module):
     It ends at `strength` times the ratio of the two losses over the first ten calls, and at most at
     `strength`. So it follows a supervised loss that is scaled down. With `weight`, it ends there instead.
 
-    Calls in `eval()` mode do not count, and use the full weight, so that validation losses can be compared.
-    The progress is in `state_dict()`.
+    Calls in `eval()` mode or without gradients do not count, and use the full weight, so that validation
+    losses can be compared. The progress is in `state_dict()`.
 
     >>> import torch, neurosym as ns
     >>> total = ns.RampedSum(steps=2)
@@ -50,12 +50,18 @@ class RampedSum(nn.Module):
     def weight(self) -> float:
         return self.full_weight * (self._calls / self.steps if self._calls < self.steps else 1)
 
-    def forward(self, supervised: Tensor, semantic: Tensor) -> Tensor:
-        """Each loss is one number."""
+    def forward(self, supervised: Tensor | float, semantic: Tensor | float) -> Tensor:
+        """Each loss is one number. A batch without labelled rows, or without the others, may pass 0."""
+        if torch.compiler.is_compiling():  # It would compile again for each new weight.
+            return torch.compiler.disable(self._sum)(supervised, semantic)
+        return self._sum(supervised, semantic)
+
+    def _sum(self, supervised: Tensor | float, semantic: Tensor | float) -> Tensor:
+        supervised, semantic = torch.as_tensor(supervised), torch.as_tensor(semantic)
         if supervised.ndim or semantic.ndim:
             shapes = f"{tuple(supervised.shape)} and {tuple(semantic.shape)}"
             raise ValueError(f"each loss must be one number, such as a mean; got shapes {shapes}")
-        if not self.training:
+        if not (self.training and torch.is_grad_enabled()):
             return _weighted(supervised, semantic, self.full_weight)
         if self._fixed is None and self._measured < _MEASURED_STEPS:
             self._measure(abs(supervised.item()), semantic.item())

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from neurosym.files import read_text, replacing, write_file
 from neurosym.formats.tables import write_csv
 from neurosym.training.checkpoint import load_module
-from neurosym.training.config import Config, Method
+from neurosym.training.config import Config, Method, TrainerConfig
 from neurosym.training.origin import Origin
 from neurosym.training.ranks import is_first
 from neurosym.training.registry import task_named
@@ -39,6 +39,11 @@ def compare(of_methods: Sequence[Config], seeds: Sequence[int], out: Path) -> pd
     Returns each method's "mean ± standard deviation" texts; of several processes, only in the first.
     """
     config = of_methods[0]
+    if any(_has_no_scores(own.trainer) for own in of_methods):
+        raise ValueError(
+            "trainer.refit takes the validation rows into training, so without trainer.test nothing is "
+            "scored; add --trainer.refit=false"
+        )
     configs = {
         (own.method, seed): dataclasses.replace(own, seed=seed) for own in of_methods for seed in seeds
     }
@@ -66,6 +71,11 @@ def compare(of_methods: Sequence[Config], seeds: Sequence[int], out: Path) -> pd
             COMPARISON.refuse_used(out)
     COMPARISON.tidy(out)
     return texts
+
+
+def _has_no_scores(trainer: TrainerConfig) -> bool:
+    """Early stopping scores the validation rows before a refit. Blank epochs leave room for it."""
+    return bool(trainer.refit and not trainer.test and trainer.epochs and not trainer.patience)
 
 
 def _folder(out: Path, method: Method, seed: int) -> Path:

@@ -16,7 +16,7 @@ class ModelConfig:
 
     Args:
         hidden: Widths of the hidden layers.
-        channels: For the tasks on MNIST's images: widths of three convolutions before them, or none.
+        channels: Widths of convolutions: three or none for MNIST's images, and any number for `terrain`.
         dropout: Dropout after each hidden layer.
         noise: Standard deviation of the noise added to the scaled features in training.
         q: The SPL's distribution: by default `local` for a tree of labels, and otherwise `independent`.
@@ -25,6 +25,8 @@ class ModelConfig:
         replicas: Copies of the circuit's nodes, for `q=local`.
         latents: Hidden states, for `q=hidden_tree`.
         ensemble: Networks to train side by side and average.
+        calibrate: For `q=parents`: fit each label's probability to its frequency in the training rows.
+        trees: For a hierarchy: random trees that give a third of each probability, but choose no label.
         init_bias: Start the last bias at the label frequencies.
         class_path: Your own `nn.Module`, built as `Class(in_features, out_features, **init_args)`.
         init_args: Its further arguments.
@@ -39,6 +41,8 @@ class ModelConfig:
     replicas: int = 1
     latents: int = 4
     ensemble: int = 1
+    calibrate: bool = False
+    trees: int = 0
     init_bias: bool = True
     class_path: str | None = None
     init_args: dict[str, Any] = field(default_factory=dict)
@@ -55,7 +59,7 @@ class LossConfig:
     Args:
         semantic: Full weight of the semantic loss, for that method. By default it sets its own scale.
         ramp: The share of the training over which that weight rises from zero.
-        labelled: Keep the labels of only so many training rows, which the seed picks.
+        labelled: Keep the labels of only so many training rows, which the seed picks. Nothing is refitted.
         unlabelled_ratio: Unlabelled rows in a step for each labelled one, if there are any.
         views: With 2, an unlabelled row passes the network's noise twice, and must get the same labels.
         balance: With two views, also keep the labels about as frequent as in the labelled rows.
@@ -131,6 +135,8 @@ class Config:
     def __post_init__(self) -> None:
         if self.loss.in_parts and (self.method == "spl" or self.loss.entropy):
             raise ValueError("loss.in_parts goes with --method=semantic_loss, and without loss.entropy")
+        if self.loss.labelled is not None:  # A refit would add the labels of all validation rows.
+            self.trainer = replace(self.trainer, refit=False)
 
     @property
     def decodes(self) -> bool:

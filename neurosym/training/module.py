@@ -22,9 +22,11 @@ from neurosym.nn.ramp import RampedSum
 from neurosym.nn.taxonomy_layer import TaxonomyLayer
 from neurosym.tensors import widen
 from neurosym.training.backbones import own_network, sparse_mlp, weight_groups
+from neurosym.training.calibration import Calibration
 from neurosym.training.config import Config
 from neurosym.training.distortion import Distortion
 from neurosym.training.features import Features, select
+from neurosym.training.forest import Forest
 from neurosym.training.loop import one_cycle
 from neurosym.training.rule_loss import RuleLoss
 from neurosym.training.scaler import Scaler
@@ -35,6 +37,7 @@ from neurosym.training.words.pretrained import PretrainedEncoder
 
 _PSEUDOCOUNT = 0.5  # for the first biases
 _BIAS_ROWS = 100_000  # More would only cost memory.
+_SHARE_OF_TREES = 1 / 3  # in a probability
 _ROWS_AT_ONCE = 512
 _PIXELS_AT_ONCE = 1 << 19
 
@@ -61,6 +64,12 @@ class RuleModule(pl.LightningModule):
             nn.Identity() if layout.schema is None else Scaler(layout.shape[0] - layout.sparse_width)
         )
         self.members = nn.ModuleList(self._member(task) for _ in range(config.model.ensemble))
+        self.calibration: Calibration | None = None
+        if config.model.calibrate and isinstance(layer := self.members[0], TaxonomyLayer):
+            self.calibration = Calibration(layer.taxonomy)
+        if config.model.trees and not layout.suits_trees:
+            raise ValueError("model.trees needs rules that are a plain hierarchy, and no sparse features")
+        self.forest = Forest(rules.width) if config.model.trees else None
         self.rule_loss: RuleLoss | None = None
         self.ramp: RampedSum | None = None
         self.distortion: Distortion | None = None
@@ -124,6 +133,19 @@ class RuleModule(pl.LightningModule):
             else:
                 start = self.outputs.frequency_logits(train.y, _PSEUDOCOUNT)
                 last_bias(member, self.rules.width).data.copy_(start)
+
+    @torch.no_grad()
+    def refine(self, train: Split) -> None:
+        """Fit what improves the probabilities of the trained networks."""
+        self.eval()
+        if self.calibration is not None:
+            pieces = map(train.take, torch.arange(len(train.y)).split(_ROWS_AT_ONCE))
+            self.calibration.fit(
+                (_marginals(self.distributions(x.to(self.device))), y.to(self.device)) for x, y, _ in pieces
+            )
+        if self.forest is not None:
+            features = self.scaler(train.x.to(self.device)).cpu()
+            self.forest.grow(features, train.y, self.config.model.trees, self.config.seed)
 
     def finish(self) -> None:
         """Drop what a checkpoint for prediction must not hold."""
@@ -220,6 +242,15 @@ class RuleModule(pl.LightningModule):
             require_solution(states, torch.where(is_possible, math.nan, -math.inf).where(is_marked, 0))
 
     def predict_batch(self, x: Features) -> tuple[Tensor, Tensor]:
+        states, probabilities = self._from_networks(x)
+        if self.calibration is not None:
+            probabilities = self.calibration(probabilities)
+        if self.forest is not None and self.forest.is_grown:
+            shares = self.forest(self.scaler(x))
+            probabilities = (1 - _SHARE_OF_TREES) * probabilities + _SHARE_OF_TREES * shares
+        return states, probabilities
+
+    def _from_networks(self, x: Features) -> tuple[Tensor, Tensor]:
         if self.config.method != "spl":
             logits, softmaxes = widen(torch.stack(self.logits(x))), self.outputs.softmaxes
             probabilities = softmaxes.like_logits(softmaxes.log_values(logits).exp()).mean(0)
@@ -230,7 +261,7 @@ class RuleModule(pl.LightningModule):
                 return self.best_valid(x, probabilities), probabilities
             return softmaxes.likeliest(probabilities), probabilities
         dists = self.distributions(x)
-        probabilities = torch.stack([dist.mean for dist in dists]).mean(0)
+        probabilities = _marginals(dists)
         if len(dists) == 1 and not self.layout.nonempty:
             return dists[0].decode(), probabilities
         candidates = torch.cat([dist.candidates() for dist in dists])
@@ -252,6 +283,10 @@ class RuleModule(pl.LightningModule):
         if not self.layout.allowed:
             return valid
         return valid & ~(self.layout.forbidden_in(x) & (states != 0)).any(1)
+
+
+def _marginals(dists: list[CircuitDistribution]) -> Tensor:
+    return torch.stack([dist.mean for dist in dists]).mean(0)
 
 
 def _mean(losses: Iterable[Tensor]) -> Tensor:

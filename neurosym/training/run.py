@@ -77,6 +77,8 @@ def fit(
     if needs_circuit(config) and not isinstance(problem.rules, Constraint):
         problem.rules = problem.compile() if problem.compile else Constraint.compile(problem.rules)
     check_labels(problem)
+    if config.method != "semantic_loss" and not config.loss.entropy and problem.train.y.isnan().all():
+        raise ValueError(f"no training row has a label, so the {config.method} method has nothing to learn")
     _check_inputs(problem, unlabelled_rows(problem, config))
     if config.search and not len(problem.valid.x):
         raise ValueError("a search needs validation rows")
@@ -106,6 +108,10 @@ def _train(task: Task, problem: Problem, quiet: bool, config: Config, stage: Sta
         points = min(stage.curve_points, 1) if config.loss.in_parts else stage.curve_points
         monitor = Monitor(config, valid if validates else None, points, quiet, stage.logs)
         metrics = run_epochs(module, batches, config, monitor, stage.resuming, task.callbacks(train))
+    if module.calibration is not None or module.forest is not None:
+        module.refine(train)
+        if "valid" in metrics:
+            metrics["valid"] = monitor.scores()
     metrics["rows"] = {"labelled": len(train.x), "unlabelled": 0 if unlabelled is None else len(unlabelled)}
     if module.ramp is not None:
         metrics["semantic_weight"] = module.ramp.full_weight

@@ -209,8 +209,13 @@ def report(table: Table, schema: Schema, **roles: Iterable[str]) -> None:
             lines.append(
                 f"  {role}: {', '.join(names[:_NAMES_SHOWN])}" + f" and {hidden:,} more" * (hidden > 0)
             )
+    say_of(table.source, "\n".join(lines))
+
+
+def say_of(source: object, text: str) -> None:
+    """On stderr, once for each file."""
     if os.environ.get("LOCAL_RANK", "0") == "0":
-        _print_once(Path(str(table.source)).absolute(), "\n".join(lines))
+        _print_once(Path(str(source)).absolute(), text)
 
 
 @cache

@@ -77,6 +77,10 @@ class Layout:
         return _columns(x, self.allowed) == 0
 
     @property
+    def suits_trees(self) -> bool:
+        return self.parents is not None and not self.sparse_width
+
+    @property
     def sparse_width(self) -> int:
         """How many features end a row that are sparse, and are not scaled."""
         return sum(feature.sparse_width for feature in (self.schema or {}).values())

@@ -10,6 +10,7 @@ from neurosym.training.batches import Batches
 from neurosym.training.config import Config
 from neurosym.training.features import Features, select, stack
 from neurosym.training.ranks import accelerator
+from neurosym.training.schema import say_of
 from neurosym.training.task import Problem, Split
 
 _SHARE_FOR_ROWS = 0.25  # of a GPU's free memory, at most
@@ -37,6 +38,19 @@ def unlabelled_rows(problem: Problem, config: Config) -> Features | None:
     if problem.unlabelled is not None and len(problem.unlabelled):
         return problem.unlabelled
     return problem.train.x if views_of(config) == 2 else None
+
+
+def report_unlabelled(config: Config, rows: Features | None) -> None:
+    """For a user's own files, as the default method leaves such rows out."""
+    if rows is None:
+        return
+    if config.uses_unlabelled:
+        fate = "learns from them"
+    elif config.method == "semantic_loss":
+        fate = "leaves them out, as loss.unlabelled_ratio is 0"
+    else:
+        fate = "leaves them out; --method=semantic_loss would learn from them"
+    say_of(config.data.train, f"  unlabelled: {len(rows):,} rows. --method={config.method} {fate}")
 
 
 def views_of(config: Config) -> int:

@@ -26,6 +26,8 @@ carry[{n}] = 0 and carry[0] = s[0]
 forall i in 1..{n}: a[i] + b[i] + carry[i] = s[i] + 10 * carry[i - 1]
 """
 _IMAGES_IN_A_STEP = 128
+#: Twice the epochs read a few more digits, in twice the time. That was only validated on short numbers.
+_EPOCHS, _EPOCHS_IF_SHORT, _SHORT = 15, 30, 4
 _IMAGES_TO_JUDGE_BY = 1_000
 _EPOCHS_TO_SETTLE = 2
 _STUCK = 0.5  # nats for each place. Half of them right is ln 2, and a network that reads well is under 0.1.
@@ -52,7 +54,7 @@ class AdditionTrainer(TableTrainer):
     """AdamW with a one-cycle schedule.
 
     Args:
-        epochs: Passes over the sums.
+        epochs: Passes over the sums. By default 30 for numbers of up to 4 digits, and otherwise 15.
         batch_size: Sums in each step. By default, as many as have 128 images, or one.
         refit: Train on the validation sums too, as the published protocol does.
     """
@@ -126,7 +128,6 @@ class Addition(RuleTask):
         "model.hidden": [128],
         "model.init_bias": False,
         "loss.ramp": 0.0,
-        "trainer.epochs": 15,
         "trainer.lr": 0.01,
         "trainer.weight_decay": 0.1,
         "trainer.refit": True,
@@ -154,7 +155,8 @@ class Addition(RuleTask):
     def settled(self, config: Config, problem: Problem) -> Config:
         assert isinstance(config.trainer, AdditionTrainer)
         sums = max(_IMAGES_IN_A_STEP // problem.images_per_row, 1)
-        return replace(config, trainer=config.trainer.filled(batch_size=sums))
+        epochs = _EPOCHS_IF_SHORT if config.data.digits <= _SHORT else _EPOCHS
+        return replace(config, trainer=config.trainer.filled(batch_size=sums, epochs=epochs))
 
     def network(self, config: ModelConfig, shape: list[int], width: int) -> nn.Module:
         return Digits(Reader(config, width // shape[0], shifts=True))

@@ -27,6 +27,7 @@ from neurosym.training.tabular.forms import LabelForm, LabelSets, storable
 from neurosym.training.tabular.labelling import Labels, hierarchy_labels
 from neurosym.training.tabular.progress import counted, showing_progress
 from neurosym.training.task import Problem
+from neurosym.training.unlabelled import report_unlabelled
 from neurosym.training.words.pretrained import PretrainedEncoder
 
 _ROWS_AT_ONCE = 20_000
@@ -97,6 +98,7 @@ class Custom(RuleTask):
                 for split in list(tables)
             }
         unlabelled = _take_unlabelled(features, labels)
+        report_unlabelled(config, unlabelled)
         held_out = [split for split in ("valid", "test") if split not in features]
         problem = problems.table_problem(features, labels, schema, held_out)
         problem.layout.ids, problem.layout.decimal, problem.encoder = ids, _MARKS.get(data.decimal), encoder

@@ -26,6 +26,7 @@ _PAIRS_PER_GRID = 5
 _UNLABELLED_PER_EXAMPLE, _MOST_UNLABELLED = 14, 42_000
 #: Removed edges, the two endpoints, and the edges of the path.
 Example = tuple[list[int], list[int], list[int]]
+_FOR_THE_PLAIN_NETWORK = {"model.hidden": [128, 128, 128], "trainer.epochs": 150, "trainer.weight_decay": 0.3}
 
 
 @dataclass
@@ -63,7 +64,8 @@ class Grid(RuleTask):
         "trainer.weight_decay": 0.1,
     }
     method_defaults: ClassVar = {
-        "independent": {"model.hidden": [128, 128, 128], "trainer.epochs": 150, "trainer.weight_decay": 0.3},
+        "independent": _FOR_THE_PLAIN_NETWORK,
+        "decoded": _FOR_THE_PLAIN_NETWORK,
         "semantic_loss": {
             "model.hidden": [128, 128, 128],
             "model.dropout": 0.0,

@@ -18,12 +18,13 @@ from neurosym.training.features import encode
 from neurosym.training.run import RuleTask
 from neurosym.training.schema import infer_schema, is_id, report
 from neurosym.training.task import Layout, Problem, Split
+from neurosym.training.unlabelled import report_unlabelled
 
 #: The Gene Ontology's roots, which nearly every gene has.
 UNSCORED = {"GO0003674", "GO0005575", "GO0008150"}
-_FOR_TREES = {"hidden": [512, 512], "dropout": 0.7, "noise": 0.5, "q": "local"}
+_FOR_TREES = {"hidden": [512, 512], "dropout": 0.7, "noise": 0.5, "q": "local", "trees": 0}
 #: The Gene Ontology has thousands of labels, so a narrow last layer also saves time.
-_FOR_DAGS = {"hidden": [512, 512, 256], "dropout": 0.6, "noise": 0.4, "q": "parents"}
+_FOR_DAGS = {"hidden": [512, 512, 256], "dropout": 0.6, "noise": 0.4, "q": "parents", "trees": 200}
 
 
 @dataclass
@@ -55,11 +56,14 @@ class HmcModel(ModelConfig):
         hidden: Widths of the hidden layers. By default [512, 512], or [512, 512, 256] for a DAG.
         dropout: Dropout after each hidden layer. By default 0.7, or 0.6 for a DAG.
         noise: Standard deviation of the noise on the scaled features. By default 0.5, or 0.4 for a DAG.
+        trees: Random trees that give a third of each probability, but choose no label. By default none, or
+            200 for a DAG.
     """
 
     hidden: list[int] | None = None  # type: ignore[assignment]
     dropout: float | None = None  # type: ignore[assignment]
     noise: float | None = None  # type: ignore[assignment]
+    trees: int | None = None  # type: ignore[assignment]
 
     def __post_init__(self) -> None:
         self.filled()
@@ -77,6 +81,7 @@ class Hmc(RuleTask):
 
     sections: ClassVar = {"data": HmcData, **RuleTask.sections, "model": HmcModel}
     defaults: ClassVar = {
+        "model.calibrate": True,
         "trainer.epochs": 80,
         "trainer.lr": 2e-3,
         "trainer.refit": True,
@@ -106,23 +111,26 @@ class Hmc(RuleTask):
             for name, file in files.items()
         }
         train, valid = (splits["train"], splits["valid"]) if "valid" in splits else splits["train"].cut(0.85)
-        self._settle(config, taxonomy)
         layout = Layout([train.x.shape[1]], schema, parents=None if exclusive else first.parents, ids=ids)
         layout.nonempty = bool(train.y.any(1).all())
+        self._settle(config, taxonomy, layout)
+        unlabelled = encode(read_arff(path).features, schema) if (path := config.data.unlabelled) else None
+        report_unlabelled(config, unlabelled)
         return Problem(
             layout,
             taxonomy,
             train,
             valid,
             splits.get("test", valid.take([])),
-            unlabelled=encode(read_arff(path).features, schema) if (path := config.data.unlabelled) else None,
+            unlabelled=unlabelled,
             compile=lambda: hierarchy(first.parents, exclusive=exclusive),
         )
 
-    def _settle(self, config: Config, taxonomy: Taxonomy) -> None:
+    def _settle(self, config: Config, taxonomy: Taxonomy, layout: Layout) -> None:
         """In place, so that the run's `config.yaml` has the values."""
         if isinstance(config.model, HmcModel):
-            config.model = config.model.filled(**(_FOR_TREES if taxonomy.is_tree else _FOR_DAGS))
+            blanks = _FOR_TREES if taxonomy.is_tree else _FOR_DAGS
+            config.model = config.model.filled(**(blanks if layout.suits_trees else blanks | {"trees": 0}))
         if not taxonomy.is_tree and config.search == self.defaults["search"]:
             config.search = []
 

@@ -45,7 +45,7 @@ class SemiSupervised(RuleTask):
         "model.channels": [16, 32, 64],
         "model.hidden": [128],
         "loss.views": 2,
-        "trainer.epochs": 3,
+        "trainer.epochs": 10,
         "trainer.batch_size": 16,
         "trainer.lr": 0.01,
         "trainer.weight_decay": 0.1,

@@ -67,10 +67,15 @@ class Sudoku(RuleTask):
         "model.hidden": [128],
         "model.init_bias": False,
         "loss.decode": True,
-        "trainer.epochs": 4,
+        "trainer.epochs": 12,
         "trainer.batch_size": 2,
         "trainer.lr": 0.01,
         "trainer.weight_decay": 0.1,
+    }
+    method_defaults: ClassVar = {
+        # A board is already likely once a few givens are read rightly, so its likelihood soon stops teaching
+        # the others. Regularisation keeps it from that, and the entropy lets unlabelled puzzles teach too.
+        "spl": {"model.dropout": 0.5, "loss.entropy": 0.3, "trainer.lr": 0.002, "trainer.weight_decay": 3.0}
     }
 
     def load(self, config: Config) -> Problem:

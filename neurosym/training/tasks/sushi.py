@@ -47,6 +47,12 @@ class Sushi(RuleTask):
         "trainer.weight_decay": 0.1,
         "trainer.refit": True,
     }
+    method_defaults: ClassVar = {
+        # Only a network that fits its rows closely is sure enough of any place to pass the threshold.
+        "independent": {"model.dropout": 0.0, "trainer.epochs": 100},
+        # At its own scale, the loss gives every person the same ranking.
+        "semantic_loss": {"model.dropout": 0.3, "loss.semantic": 1.5, "trainer.epochs": 30},
+    }
 
     def load(self, config: Config) -> Problem:
         rankings = read_rankings(config.data.file or fetch("preflib", "sushi.soc"))

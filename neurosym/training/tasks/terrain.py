@@ -1,6 +1,7 @@
 """Cheapest paths across pictured terrain, after the Warcraft task (Vlastelica et al., 2020)."""
 
 from dataclasses import dataclass
+from itertools import cycle, pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -26,6 +27,7 @@ TILE = 8  # pixels on a cell's side
 COSTS = np.array([0.8, 1.2, 5.3, 7.7, 9.2])
 _COLORS = np.array([[150, 120, 70], [90, 140, 60], [50, 105, 55], [50, 90, 150], [120, 115, 110]])
 _TEXTURES = 8  # for each kind of terrain
+_DILATIONS = (1, 2, 4)  # Three convolutions then reach seven cells each way.
 
 
 @dataclass
@@ -48,17 +50,21 @@ class TerrainData:
 class CellNetwork(nn.Module):
     """From images `(rows, height, width, 3)` with values 0 to 255, to some values for each cell.
 
-    A cell sees only its own pixels. With more context, the network learns how the labels break ties
-    between equally cheap paths, at the expense of the costs.
+    Without `context`, a cell sees only its own pixels. That suits the SPL: with more, it learns how the
+    labels break ties between equally cheap paths, at the expense of the costs. The other methods have to
+    find the path themselves, through convolutions of those widths.
     """
 
-    def __init__(self, hidden: list[int], channels: int) -> None:
+    def __init__(self, hidden: list[int], context: list[int], channels: int) -> None:
         super().__init__()
         layers: list[nn.Module] = []
         for before, width in zip([3, *hidden], hidden, strict=False):
             convolution = nn.Conv2d(before, width, 1) if layers else nn.Conv2d(before, width, TILE, TILE)
             layers += [convolution, nn.BatchNorm2d(width), nn.ReLU()]
-        self.layers = nn.Sequential(*layers, nn.Conv2d(hidden[-1], channels, 1), nn.Flatten())
+        for (before, width), step in zip(pairwise([hidden[-1], *context]), cycle(_DILATIONS)):
+            convolution = nn.Conv2d(before, width, 3, padding=step, dilation=step, bias=False)
+            layers += [convolution, nn.BatchNorm2d(width), nn.ReLU()]
+        self.layers = nn.Sequential(*layers, nn.Conv2d([*hidden, *context][-1], channels, 1), nn.Flatten())
 
     def forward(self, images: Tensor) -> Tensor:
         # Path likelihoods are sharp, so the logits have to grow large quickly.
@@ -77,6 +83,10 @@ class Terrain(RuleTask):
         "trainer.lr": 0.03,
         "trainer.weight_decay": 0.0,
         "loss.semantic": 0.1,
+    }
+    method_defaults: ClassVar = {
+        method: {"model.channels": [32] * 6, "trainer.lr": 0.01}
+        for method in ("independent", "decoded", "semantic_loss")
     }
 
     def load(self, config: Config) -> Problem:
@@ -103,7 +113,7 @@ class Terrain(RuleTask):
             raise ValueError(
                 "the terrain network needs a hidden layer, model.q=independent and one component"
             )
-        return CellNetwork(config.hidden, channels)
+        return CellNetwork(config.hidden, config.channels, channels)
 
     def metrics(
         self, split: Split, outputs: list[str], states: Tensor, probabilities: Tensor, consistent: Tensor
