@@ -61,7 +61,7 @@ def test_a_forest_of_many_labels_learns_them():
     assert torch.equal(grown(x), y)
 
 
-def test_a_run_scores_predicts_and_exports_the_same_probabilities(tmp_path, monkeypatch):
+def test_a_run_scores_and_predicts_the_same_probabilities(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     x = np.random.default_rng(0).normal(size=(60, 2)).round(2)
     rows = "".join(f"{u},{v},{'c' if u > 0 else 'a' if v > 0 else 'b'}\n" for u, v in x)
@@ -77,9 +77,12 @@ def test_a_run_scores_predicts_and_exports_the_same_probabilities(tmp_path, monk
     assert metrics["valid"]["auprc"] == pytest.approx(score)
     assert score > metrics["history"][-1]["valid"]["auprc"]  # The curve has the network alone.
 
-    assert main(["export", "run", "--formats", "pt2"]) == 0
-    exported = torch.export.load("run/export/model.pt2").module()(torch.from_numpy(x))[1]
-    assert exported.detach().numpy() == pytest.approx(predicted, abs=1e-5)
+
+def test_both_export():
+    x = torch.randn(20, 5, generator=torch.Generator().manual_seed(0))
+    both = torch.nn.Sequential(forest.Forest(5), Calibration(ns.TaxonomyLayer(1, DIAMOND).taxonomy))
+    both[0].grow(x, (x > 0).float(), 2, seed=0)
+    torch.testing.assert_close(torch.export.export(both, (x,)).module()(-x), both(-x))
 
 
 def test_trees_are_for_hierarchies(tmp_path, capsys):

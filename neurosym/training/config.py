@@ -26,7 +26,7 @@ class ModelConfig:
         latents: Hidden states, for `q=hidden_tree`.
         ensemble: Networks to train side by side and average.
         calibrate: For `q=parents`: fit each label's probability to its frequency in the training rows.
-        trees: For a hierarchy: random trees that give a third of each probability, but choose no label.
+        trees: For a hierarchy: random trees that give a third of each probability.
         init_bias: Start the last bias at the label frequencies.
         class_path: Your own `nn.Module`, built as `Class(in_features, out_features, **init_args)`.
         init_args: Its further arguments.

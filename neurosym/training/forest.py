@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
+from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
 from neurosym.engine.scanning import scan
@@ -66,16 +67,18 @@ class Forest(nn.Module):
         roots, nodes = sizes.cumsum() - sizes, np.arange(sizes.sum())
         branches = np.concatenate([np.stack([tree.children_left, tree.children_right], 1) for tree in trees])
         branches = np.where(branches < 0, nodes[:, None], branches + roots.repeat(sizes)[:, None])
-        label_sets = [row.nonzero()[:, 0] for row in y]
+        features = np.concatenate([tree.feature for tree in trees]).clip(0)  # A leaf's is negative.
+        # Each set ends in `width`, so that none is empty.
+        label_sets = [row.nonzero()[:, 0] for row in pad(y, [0, 1], value=1)]
 
         def stored(values: Tensor | NDArray[np.generic], dtype: torch.dtype = torch.int32) -> Tensor:
             return torch.as_tensor(values, dtype=dtype, device=self.roots.device)
 
-        self.features = stored(np.concatenate([tree.feature for tree in trees]).clip(0))
+        self.features = stored(features)
         self.thresholds = stored(np.concatenate([tree.threshold for tree in trees]), torch.float32)
         self.branches = stored(branches)
         self.voters = stored(_voters(grown.apply(x.numpy()) + roots, len(nodes), seed))
-        self.label_sets = stored(pad_sequence([*label_sets, torch.tensor([self.width])], True, self.width))
+        self.label_sets = stored(pad_sequence(label_sets, batch_first=True, padding_value=self.width))
         self.levels = stored(np.arange(1 + max(tree.max_depth for tree in trees)))
         self.roots = stored(roots)
 

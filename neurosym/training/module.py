@@ -241,19 +241,19 @@ class RuleModule(pl.LightningModule):
             is_possible = self.rules.satisfied(evidence, self.layout.inputs_in(x))
             require_solution(states, torch.where(is_possible, math.nan, -math.inf).where(is_marked, 0))
 
-    def predict_batch(self, x: Features) -> tuple[Tensor, Tensor]:
-        states, probabilities = self._from_networks(x)
+    def _refined(self, x: Features, probabilities: Tensor) -> Tensor:
         if self.calibration is not None:
             probabilities = self.calibration(probabilities)
         if self.forest is not None and self.forest.is_grown:
             shares = self.forest(self.scaler(x))
             probabilities = (1 - _SHARE_OF_TREES) * probabilities + _SHARE_OF_TREES * shares
-        return states, probabilities
+        return probabilities
 
-    def _from_networks(self, x: Features) -> tuple[Tensor, Tensor]:
+    def predict_batch(self, x: Features) -> tuple[Tensor, Tensor]:
         if self.config.method != "spl":
             logits, softmaxes = widen(torch.stack(self.logits(x))), self.outputs.softmaxes
             probabilities = softmaxes.like_logits(softmaxes.log_values(logits).exp()).mean(0)
+            probabilities = self._refined(x, probabilities)
             if self.config.loss.in_parts:
                 logits = self.without_forbidden(logits.mean(0), x)
                 return self.written.decode(logits, self.layout.inputs_in(x)), probabilities
@@ -261,7 +261,7 @@ class RuleModule(pl.LightningModule):
                 return self.best_valid(x, probabilities), probabilities
             return softmaxes.likeliest(probabilities), probabilities
         dists = self.distributions(x)
-        probabilities = _marginals(dists)
+        probabilities = self._refined(x, _marginals(dists))
         if len(dists) == 1 and not self.layout.nonempty:
             return dists[0].decode(), probabilities
         candidates = torch.cat([dist.candidates() for dist in dists])

@@ -56,8 +56,7 @@ class HmcModel(ModelConfig):
         hidden: Widths of the hidden layers. By default [512, 512], or [512, 512, 256] for a DAG.
         dropout: Dropout after each hidden layer. By default 0.7, or 0.6 for a DAG.
         noise: Standard deviation of the noise on the scaled features. By default 0.5, or 0.4 for a DAG.
-        trees: Random trees that give a third of each probability, but choose no label. By default none, or
-            200 for a DAG.
+        trees: Random trees that give a third of each probability. By default none, or 200 for a DAG.
     """
 
     hidden: list[int] | None = None  # type: ignore[assignment]
