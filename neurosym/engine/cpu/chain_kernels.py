@@ -35,9 +35,13 @@ _FREE, _SKIPPED, _IMPOSSIBLE, _MIXED, _UNDEFINED = -1, -2, -3, -4, -5
 
 
 class Step(NamedTuple):
-    """A link under one set of weights. Its matrices are aligned, with rows padded to whole vectors."""
+    """A link under one set of weights. Its matrices are aligned, with rows padded to whole vectors.
+
+    The start is the last node here. No edge leads to it, so 16 other nodes take one vector and not two.
+    """
 
     labels: Indices  # (nodes,)
+    may_end: Mask
     columns: Indices  # (nodes, nodes), with -1 where there is no edge
     end_columns: Indices
     successors: Indices  # (nodes, labels)
@@ -70,6 +74,7 @@ def scratch_rows(nodes: int, length: int) -> int:
 def _new_trace(scratch: Matrix, nodes: int, length: int) -> _Trace:
     history = scratch[nodes + 2 :].reshape(3, length + 1, -1)
     scratch[: nodes + 3] = 0
+    history[0, :, nodes - 1] = 0  # the start's values, which no step writes
     positions, totals = np.empty(length, np.int32), scratch[2 : nodes + 2]
     return _Trace(positions, history[0], history[1], history[2], scratch[0], scratch[1], totals)
 
@@ -87,13 +92,13 @@ def span(logs: Matrix) -> tuple[float, float]:
 
 
 @jit
-def fill(step: Step, may_end: Mask, values: Matrix, in_logs: bool) -> None:
+def fill(step: Step, values: Matrix, in_logs: bool) -> None:
     """`values` are the weights over `exp(shift)`, or their logs."""
     nothing, neutral = (-np.inf, 0.0) if in_logs else (0.0, math.exp(-step.shift))
     step.moves[:], step.ends[:] = nothing, nothing
     for node in range(len(step.labels)):
         end = step.end_columns[node]
-        step.ends[node] = nothing if not may_end[node] else neutral if end < 0 else values[end]
+        step.ends[node] = nothing if not step.may_end[node] else neutral if end < 0 else values[end]
         for successor, column in enumerate(step.columns[node]):
             if column >= 0:
                 step.moves[_FORWARD, node, successor] = values[column]
@@ -106,7 +111,19 @@ def _vectors(step: Step, array: Matrix) -> Matrix:
 
 
 @inline
+def _start(step: Step) -> int:
+    return len(step.labels) - 1
+
+
+@inline
 def _blocks(step: Step) -> int:
+    """The vectors that hold the nodes before the start."""
+    return (_start(step) + len(step.lanes) - 1) // len(step.lanes)
+
+
+@inline
+def _stride(step: Step) -> int:
+    """The vectors from one row of a matrix to the next."""
     return len(step.ends) // len(step.lanes)
 
 
@@ -118,19 +135,19 @@ def _with_term(total: Vector, row: Vector, value: float, in_logs: bool) -> Vecto
 @inline
 def _multiply(step: Step, values: Matrix, direction: int, result: Matrix, in_logs: bool) -> None:
     """`result = values @ moves[direction]`; in logs, with `max` and `+`."""
-    blocks, factors = _blocks(step), pointer_to(values)
+    stride, factors = _stride(step), pointer_to(values)
     nothing = zero_lanes(result, step.lanes) - (np.inf if in_logs else 0.0)
-    for block in range(blocks):
+    for block in range(_blocks(step)):
         column = advance(_vectors(step, step.moves[direction]), block)
         rows, count = pointer_to(step.rows[direction, block]), step.row_counts[direction, block]
         even = odd = nothing  # Two chains keep the core busy.
         for pair in range(count // 2):
             first, second = rows[2 * pair], rows[2 * pair + 1]
-            even = _with_term(even, column[first * blocks], factors[first], in_logs)
-            odd = _with_term(odd, column[second * blocks], factors[second], in_logs)
+            even = _with_term(even, column[first * stride], factors[first], in_logs)
+            odd = _with_term(odd, column[second * stride], factors[second], in_logs)
         if count % 2:
             last = rows[count - 1]
-            even = _with_term(even, column[last * blocks], factors[last], in_logs)
+            even = _with_term(even, column[last * stride], factors[last], in_logs)
         _vectors(step, result)[block] = at_least(even, odd) if in_logs else even + odd
 
 
@@ -161,7 +178,7 @@ def _failure(kind: int) -> float:
 @inline
 def _read_emissions(step: Step, leaves: Matrix, kind: int, emissions: Matrix) -> None:
     logs = pointer_to(leaves)
-    for node in range(len(step.labels)):
+    for node in range(_start(step)):
         label = step.labels[node]
         emissions[node] = logs[label] if (kind == _FREE) | (kind == label) else -np.inf
 
@@ -205,7 +222,7 @@ def _dot(values: Matrix, weights: Matrix, nodes: int) -> float:
 def _upward(step: Step, leaves: Matrix, evidence: Matrix, trace: _Trace) -> tuple[float, int, bool]:
     """The log-value, the positions that are not skipped, and whether any value was raised."""
     log_value, count, any_raised = step.shift, 0, False
-    trace.values[0, 0] = 1
+    trace.values[0, _start(step)] = 1
     for position in range(len(leaves)):
         kind = _kind(leaves[position], evidence, position)
         if kind < _SKIPPED:
@@ -255,7 +272,7 @@ def _downward(step: Step, trace: _Trace, count: int, scale: float, leaves: Matri
             return False
         if len(leaves):
             of_labels = pointer_to(leaves[trace.positions[at - 1]])
-            for node in range(nodes):
+            for node in range(_start(step)):
                 of_labels[step.labels[node]] += futures[node]
         _multiply(step, trace.sums[at], _BACKWARD, futures, False)
     return True
@@ -264,9 +281,9 @@ def _downward(step: Step, trace: _Trace, count: int, scale: float, leaves: Matri
 @helper
 def _add_transitions(step: Step, trace: _Trace, count: int, scale: float) -> None:
     """After the downward pass, add the row's share to `totals`."""
-    blocks, width = _blocks(step), trace.values.shape[1]
+    stride, width = _stride(step), trace.values.shape[1]
     for first in range(0, count, _CHUNK):
-        for block in range(blocks):
+        for block in range(_blocks(step)):
             sent = advance(_vectors(step, trace.sums[first + 1]), block)
             for node in step.rows[_FORWARD, block, : step.row_counts[_FORWARD, block]]:
                 sources, total = (
@@ -274,7 +291,7 @@ def _add_transitions(step: Step, trace: _Trace, count: int, scale: float) -> Non
                     zero_lanes(trace.sums, step.lanes),
                 )
                 for at in range(min(_CHUNK, count - first)):
-                    total += sent[at * blocks] * sources[at * width]
+                    total += sent[at * stride] * sources[at * width]
                 _vectors(step, trace.totals[node])[block] += total * scale
 
 
@@ -300,7 +317,7 @@ def _follow_labels(
     step: Step, leaves: Matrix, evidence: Matrix, scale: float, leaf_flows: Matrix, weights: Matrix
 ) -> tuple[float, bool]:
     """The log-value of the one path that known labels leave, and whether they do. Adds flows unless empty."""
-    node, log_value = 0, 0.0
+    node, log_value = _start(step), 0.0
     for position in range(len(leaves)):
         kind = _kind(leaves[position], evidence, position)
         if kind == _FREE or kind < _SKIPPED or (kind != _SKIPPED and step.successors[node, kind] < 0):
@@ -426,7 +443,7 @@ def _add_and_lower(step: Step, first: Matrix, second: Matrix, result: Matrix) ->
 @inline
 def _best(step: Step, scores: Matrix, weights: Matrix, spare: Matrix) -> tuple[int, float]:
     top = _add_and_lower(step, scores, weights, spare)
-    for node in range(len(step.labels)):
+    for node in range(_start(step)):
         if spare[node] == 0:
             return node, top
     return 0, top
@@ -448,6 +465,8 @@ def _best_path(step: Step, leaves: Matrix, evidence: Matrix, trace: _Trace, stat
         _multiply(step, scores[count - 1], _FORWARD, scores[count], True)
         _read_emissions(step, leaves[position], kind, trace.emissions)
         total += _add_and_lower(step, scores[count], trace.emissions, scores[count])
+    if count == 0:
+        return total + step.ends[_start(step)]
     node, top = _best(step, scores[count], step.ends, trace.futures)
     for at in range(count, 0, -1):
         states[trace.positions[at - 1]] = step.labels[node]
@@ -467,7 +486,8 @@ def best_rows(
 ) -> None:
     """`states` is `(1, rows, T)`."""
     trace = _new_trace(scratch, len(step.labels), leaves.shape[1])
-    trace.values[0, 1:] = -np.inf
+    trace.values[0] = trace.values[:, _start(step)] = -np.inf
+    trace.values[0, _start(step)] = 0
     states[0, part[1] : part[2]] = leaves.shape[2] - 1
     for row in range(part[1], part[2]):
         own, known = leaves[row % len(leaves)], evidence[row % len(evidence)]

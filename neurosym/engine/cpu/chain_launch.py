@@ -10,7 +10,7 @@ from torch import Tensor
 
 from neurosym.circuit import FALSE
 from neurosym.circuit.chain import ChainCircuit, Link
-from neurosym.circuit.circuit import Indices
+from neurosym.circuit.circuit import Indices, Mask
 from neurosym.engine.backend import VALUE, Factors, Flows, Want
 from neurosym.engine.cpu import chain_kernels
 from neurosym.engine.cpu.chain_kernels import DOUBTFUL, WIDEST_SPREAD, Step
@@ -22,22 +22,26 @@ _WORK_PER_NODE = 16  # What a node's scalar work costs, in the units of `split_r
 _ROUNDING = {np.float32: 4e-6, np.float64: 1e-12}  # of a log-value
 
 
-def _tables(link: Link, lanes: int) -> tuple[Indices, ...]:
+def _tables(link: Link, lanes: int) -> tuple[Indices | Mask, ...]:
     """The fields of a `Step` that do not depend on the weights."""
     if ("cpu", lanes) not in link.prepared:
-        count, (nodes, labels) = link.num_nodes, np.nonzero(link.successors != FALSE)
-        successors = link.successors[nodes, labels]
+        count = link.num_nodes
+        start_last = np.roll(np.arange(count), -1)
+        next_nodes = np.where(link.successors == FALSE, FALSE, link.successors - 1)[start_last]
+        nodes, labels = np.nonzero(next_nodes != FALSE)
+        successors = next_nodes[nodes, labels]
         columns = np.full((count, count), -1, np.int32)
-        columns[nodes, successors] = link.columns[nodes, labels]
+        columns[nodes, successors] = link.columns[start_last[nodes], labels]
         has_edge = np.zeros((2, -(-count // lanes), count), bool)
         has_edge[0, successors // lanes, nodes] = has_edge[1, nodes // lanes, successors] = True
         rows = np.argsort(~has_edge, kind="stable").astype(np.int32)
         row_counts = has_edge.sum(-1, dtype=np.int32)
         link.prepared["cpu", lanes] = (
-            link.labels,
+            link.labels[start_last],
+            link.may_end[start_last],
             columns,
-            link.end_columns,
-            link.successors,
+            link.end_columns[start_last],
+            next_nodes,
             rows,
             row_counts,
         )
@@ -89,7 +93,7 @@ def _run(
     moves, ends = memory[: 2 * nodes].reshape(2, nodes, width), memory[2 * nodes]
     scratch = memory[step_rows:].reshape(len(parts), own_rows, width)
     step = Step._make((*_tables(link, lanes), logs, moves, ends, shift, (0,) * lanes))
-    chain_kernels.fill(step, link.may_end, weights, kernel is chain_kernels.best_rows)
+    chain_kernels.fill(step, weights, kernel is chain_kernels.best_rows)
     log_value = np.empty(rows)
 
     def work(part: int) -> None:
