@@ -5,13 +5,16 @@ import math
 from collections.abc import Hashable, Mapping, Sequence
 from functools import cached_property
 from itertools import groupby
-from typing import Any, Literal, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
 import numpy as np
 
 from neurosym.circuit.builder import Builder
 from neurosym.circuit.circuit import AnyCircuit, Circuit, Indices, Sizes, first_leaves
 from neurosym.circuit.weighting import Groups
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 Kind = Literal["input", "sum", "product", "hadamard", "kronecker"]
 #: A kind, and the variable of an input region or the partitions of any other, each a list of regions.
@@ -54,11 +57,12 @@ class DenseCircuit(AnyCircuit):
         self.units, self.regions = int(units), list(regions)
         likenesses = self._likenesses()
         order = sorted(range(len(regions)), key=likenesses.__getitem__)
-        places = np.argsort(order).astype(np.int32)
+        #: Each region's place in the order of the steps.
+        self.places: Indices = np.argsort(order).astype(np.int32)
         self.steps: list[Step] = []
         self.num_weights = 0
         for likeness, members in groupby(order, likenesses.__getitem__):
-            self._add_step(likeness, list(members), places)
+            self._add_step(likeness, list(members))
         products = sum(step.shape[0] for step in self.steps if step.kind == "product")
         self.size = self.num_weights + products * self.units
 
@@ -75,7 +79,7 @@ class DenseCircuit(AnyCircuit):
             likenesses.append(_Likeness(number == len(self.regions), level, kind, count))
         return likenesses
 
-    def _add_step(self, likeness: _Likeness, members: list[int], places: Indices) -> None:
+    def _add_step(self, likeness: _Likeness, members: list[int]) -> None:
         is_root, _, kind, count = likeness
         parts = np.array([self.regions[region][1] for region in members])
         terms_per_part = {"input": 1, "product": 0, "kronecker": self.units**2}.get(kind, self.units)
@@ -83,8 +87,8 @@ class DenseCircuit(AnyCircuit):
         if kind == "input":
             sources = first_leaves(self.cardinalities)[parts, None] + np.arange(count)
         else:
-            sources = places[parts]
-        first = int(places[members[0]])
+            sources = self.places[parts]
+        first = int(self.places[members[0]])
         weights = slice(self.num_weights, self.num_weights + math.prod(shape))
         step = Step(kind, sources, slice(first, first + len(members)), weights, shape)
         step.variables = parts
@@ -95,6 +99,11 @@ class DenseCircuit(AnyCircuit):
     def groups(self) -> Groups:
         """The weights of each node are consecutive."""
         return tuple((step.shape[2], step.shape[0] * step.shape[1]) for step in self.steps if step.shape[2])
+
+    def blocks(self, weights: "Tensor") -> list["Tensor"]:
+        """Each region's part of the `weights`, as a view `(nodes, terms)`."""
+        by_place = [block for step in self.steps for block in weights[step.weights].view(step.shape)]
+        return [by_place[place] for place in self.places]
 
     def expanded(self) -> Circuit:
         """It is made once, and may go over the limit on edges."""

@@ -13,7 +13,7 @@ from neurosym.engine import levelwise, ranking
 from neurosym.engine.backend import Backend, Counts, Factors, Form, Want
 from neurosym.engine.constants import is_exporting
 from neurosym.engine.cpu import launch
-from neurosym.engine.gpu import has_triton
+from neurosym.engine.gpu import runs_kernels
 from neurosym.engine.matmul import Matmul
 from neurosym.engine.operators import Shape, operator
 from neurosym.engine.portable import Portable
@@ -75,7 +75,7 @@ def _backend_on(template: Tensor) -> Backend:
 
 def uses_triton(values: Tensor) -> bool:
     """Whether passes over these values run in the GPU's kernels, which keep float64 inside."""
-    return _forced[-1] == "triton" if _forced else values.is_cuda and has_triton()
+    return _forced[-1] == "triton" if _forced else runs_kernels(values)
 
 
 def may_launch(values: Tensor) -> bool:

@@ -4,6 +4,7 @@ With CUDA and Triton they run in `gpu/dense_launch.py`, and elsewhere in plain t
 """
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -11,21 +12,26 @@ from torch import Tensor
 
 from neurosym.circuit import MAX_SIZE, AnyCircuit
 from neurosym.circuit.dense import DenseCircuit, Step
-from neurosym.engine.backend import Backend, Factors, Flows, Want, on_device, pull_back
+from neurosym.engine.backend import VALUE, Backend, Factors, Flows, Want, on_device, pull_back
 from neurosym.engine.dense_inputs import allowed_leaves
-from neurosym.engine.gpu import has_triton
+from neurosym.engine.dense_lookups import Lookups, suits_lookups
+from neurosym.engine.gpu import runs_kernels
 
 _WORKSPACE_ELEMENTS = {"cpu": 1 << 24, "cuda": 1 << 29}
 # Some 25 nats above underflow, so that what does underflow beside such a weight is lost in rounding.
 _LOWEST_LOG_WEIGHT = {torch.float32: -60.0, torch.float64: -660.0}
-_LOOKUP_STATES = 8  # From here on, an observed variable's weights are looked up rather than multiplied.
+_ROUNDING = 4  # of a root's log-value, in units of its last place
 
 
 class _Trace(NamedTuple):
     """What a step leaves for the way down. `outputs = inputs @ weights.T`, scaled for each row."""
 
-    inputs: Tensor  # (regions, rows, width), or (regions, rows) of states that were looked up
+    inputs: Tensor  # (regions, rows, width)
     outputs: Tensor  # (regions, rows, units)
+
+
+#: For each step: its trace, the places that it looked up, or nothing for a product.
+_Traces = list[_Trace | Tensor | None]
 
 
 class Matmul:
@@ -43,9 +49,8 @@ class Matmul:
             from neurosym.engine.gpu import dense_launch
 
             roots, leaves, totals = dense_launch.flows(circuit, factors, want, scale)
-        elif (wide := _widened(circuit, factors)) is not None:
-            with torch.autocast(template.device.type, enabled=False):
-                roots, leaves, totals = (part.to(template) for part in _flows(circuit, wide, want, scale))
+        elif found := _without_underflow(circuit, factors, lambda wide: _flows(circuit, wide, want, scale)):
+            roots, leaves, totals = found
         else:
             return self.sparse.flows(circuit, factors, want, scale)
         if not want.weights and scale is None:
@@ -62,22 +67,16 @@ class Matmul:
         if draws is None or not isinstance(circuit, DenseCircuit) or not _shares_weights(factors):
             return self.sparse.states(circuit, factors, draws)
         template, copies = factors.template(), max(draws, 1)
+        repeated = _repeated(circuit, factors, copies)
         if runs_kernels(template):
             from neurosym.engine.gpu import dense_launch
 
-            roots, states = dense_launch.draw(circuit, _repeated(circuit, factors, copies))
-        elif (wide := _widened(circuit, factors)) is not None:
-            with torch.autocast(template.device.type, enabled=False):
-                roots, states = _draw(circuit, _repeated(circuit, wide, copies))
-            roots, states = roots.to(template), states.to(template)
+            roots, states = dense_launch.draw(circuit, repeated)
+        elif found := _without_underflow(circuit, repeated, lambda wide: _draw(circuit, wide)):
+            roots, states = found
         else:
             return self.sparse.states(circuit, factors, draws)
         return roots[: len(template)], states.view(copies, len(template), circuit.num_variables)[:draws]
-
-
-def runs_kernels(values: Tensor) -> bool:
-    """Whether dense work on these values goes to Triton."""
-    return values.is_cuda and has_triton()
 
 
 def _shares_weights(factors: Factors) -> bool:
@@ -91,42 +90,62 @@ def _repeated(circuit: DenseCircuit, factors: Factors, copies: int) -> Factors:
     return factors.repeat(copies)
 
 
-def _widened(circuit: DenseCircuit, factors: Factors) -> Factors | None:
-    """The factors in a dtype in which no product of matrices underflows; `None` if there is none.
+def _without_underflow(
+    circuit: DenseCircuit, factors: Factors, run: Callable[[Factors], tuple[Tensor, ...]]
+) -> list[Tensor] | None:
+    """What `run` gives, the roots first, in a dtype that loses no mass; `None` if there is none."""
+    template = factors.template()
+    with torch.autocast(template.device.type, enabled=False):
+        results = run(factors)
+        is_exact = _has_all_mass(circuit, factors, results[0])
+        if not is_exact and template.dtype != torch.float64:
+            wide = factors.each(Tensor.double)
+            results = run(wide)
+            is_exact = _has_all_mass(circuit, wide, results[0])
+    return [part.to(template) for part in results] if is_exact or circuit.size > MAX_SIZE else None
 
-    A sum's largest input is scaled to 1, so it is safe if that input's weight cannot be tiny.
+
+def _has_all_mass(circuit: DenseCircuit, factors: Factors, roots: Tensor) -> bool:
+    """A sum's largest input is scaled to 1, so it is safe unless that input's weight is tiny or pruned.
+
+    Raising all such weights gives an upper bound on the roots, and underflow can only have lowered them.
     """
     assert factors.weights is not None
-    logs = factors.weights[0]
-    if not logs.amin() < _LOWEST_LOG_WEIGHT[logs.dtype]:
-        return factors
-    lowest = 0.0
+    logs, lowest = factors.weights[0], _LOWEST_LOG_WEIGHT[roots.dtype]
+    if not logs.amin() < lowest:
+        return True
+    raised = logs.clamp(min=lowest)
     for step in circuit.steps:
-        if step.kind != "product":
-            # A zero weight on an indicator is exact: all of that sum's inputs are 0 or 1.
-            is_indicator = step.kind == "input" and factors.leaves is None
-            own = logs[step.weights].nan_to_num(neginf=0) if is_indicator else logs[step.weights]
-            lowest = min(lowest, float(own.amin()))
-    if lowest >= _LOWEST_LOG_WEIGHT[logs.dtype]:
-        return factors
-    is_too_low = lowest < _LOWEST_LOG_WEIGHT[torch.float64]
-    return None if is_too_low and circuit.size <= MAX_SIZE else factors.each(Tensor.double)
+        if step.kind == "input" and factors.leaves is None:  # A zero weight on an indicator is exact.
+            raised[step.weights].masked_fill_(logs[step.weights] == -math.inf, -math.inf)
+    if torch.equal(raised, logs):
+        return True
+    at_most = _flows(circuit, factors._replace(weights=raised[None]), VALUE, None).log_value
+    rounding = _ROUNDING * torch.finfo(roots.dtype).eps * (1 + at_most.abs())
+    return not (at_most - rounding > roots).any()
 
 
 def _flows(circuit: DenseCircuit, factors: Factors, want: Want, scale: Tensor | None) -> Flows:
+    assert factors.weights is not None
     template, weights = factors.template(), _weights(factors)
     leaf_width, weight_width = want.widths(circuit, factors.form)
     roots, leaves = template.new_empty(len(template)), template.new_empty(len(template), leaf_width)
-    totals = template.new_zeros(1, weight_width)
+    totals = template.new_zeros(weight_width)
+    looks_up = not want.leaves and suits_lookups(circuit, factors)
+    lookups = Lookups(circuit, factors.weights[0]) if looks_up else None
     for place, piece in factors.pieces(_rows_at_once(circuit, template)):
-        roots[place], traces = _upward(circuit, piece, weights, may_look_up=not want.leaves)
+        roots[place], traces = _upward(circuit, piece, weights, lookups)
         if not (want.leaves or want.weights):
             continue
         seed = (roots[place] != -math.inf).to(template) * (1 if scale is None else scale[place].to(template))
-        reached = _downward(circuit, weights, traces, seed, totals[0] if want.weights else None, want.leaves)
+        reached = _downward(circuit, weights, traces, seed, want, totals, lookups)
         if want.leaves:
             leaves[place] = pull_back(reached, piece.leaves, want.gradients and piece.form.leaf_logits)
-    return Flows(roots, leaves, totals.mul_(weights) if want.weights else totals)
+    if want.weights:
+        totals.mul_(weights)
+    if lookups:
+        lookups.write_flows(totals)
+    return Flows(roots, leaves, totals[None])
 
 
 def _draw(circuit: DenseCircuit, factors: Factors) -> tuple[Tensor, Tensor]:
@@ -134,14 +153,14 @@ def _draw(circuit: DenseCircuit, factors: Factors) -> tuple[Tensor, Tensor]:
     rows, device = len(template), template.device
     roots, states = template.new_empty(rows), template.new_zeros(rows, circuit.num_variables)
     for place, piece in factors.pieces(_rows_at_once(circuit, template)):
-        roots[place], traces = _upward(circuit, piece, weights, may_look_up=False)
+        roots[place], traces = _upward(circuit, piece, weights, None)
         # Each region's unit, or -1 where the draw does not pass through it.
         chosen = torch.full((len(circuit.regions), len(roots[place])), -1, device=device)
         chosen[-1] = 0
         for step, trace in zip(reversed(circuit.steps), reversed(traces), strict=True):
             region, row = (chosen[step.regions] >= 0).nonzero(as_tuple=True)
             pick = chosen[step.regions][region, row]
-            if trace is not None:
+            if isinstance(trace, _Trace):
                 terms = weights[step.weights].view(step.shape)[region, pick] * trace.inputs[region, row]
                 sums = terms.cumsum(1)
                 threshold = torch.rand_like(sums[:, :1]) * sums[:, -1:]
@@ -167,28 +186,18 @@ def _rows_at_once(circuit: DenseCircuit, like: Tensor) -> int:
 
 
 def _upward(
-    circuit: DenseCircuit, factors: Factors, weights: Tensor, may_look_up: bool
-) -> tuple[Tensor, list[_Trace | None]]:
+    circuit: DenseCircuit, factors: Factors, weights: Tensor, lookups: Lookups | None
+) -> tuple[Tensor, _Traces]:
     template, evidence = factors.template(), factors.evidence
     rows, device = len(template), template.device
-    table, traces = template.new_empty(len(circuit.regions), rows, circuit.units), list[_Trace | None]()
-    look_up = (
-        may_look_up
-        and factors.leaves is None
-        and evidence is not None
-        and circuit.one >= _LOOKUP_STATES * circuit.num_variables
-    )
-    look_up = look_up and evidence is not None and bool(evidence.sum().isfinite())
-    if not look_up:
+    table, traces = template.new_empty(len(circuit.regions), rows, circuit.units), _Traces()
+    if not lookups:
         leaves = allowed_leaves(circuit, factors)
     for step in circuit.steps:
         sources, matrix = on_device(step, "sources", device), weights[step.weights].view(step.shape)
         target = table[step.regions, :, : step.shape[1]]
-        if step.kind == "input" and look_up and evidence is not None:
-            states = evidence.T[on_device(step, "variables", device)].long()
-            outputs = matrix.mT.gather(1, states[..., None].expand(-1, -1, step.shape[1]))
-            torch.log(outputs, out=target)
-            traces.append(_Trace(states, outputs))
+        if step.kind == "input" and lookups and evidence is not None:
+            traces.append(lookups.read(step, evidence, target))
             continue
         terms = leaves.T[sources].mT if step.kind == "input" else _products(step, table, sources)
         if step.kind == "product":
@@ -219,27 +228,28 @@ def _products(step: Step, table: Tensor, sources: Tensor) -> Tensor:
 def _downward(
     circuit: DenseCircuit,
     weights: Tensor,
-    traces: list[_Trace | None],
+    traces: _Traces,
     seed: Tensor,
-    totals: Tensor | None,
-    to_leaves: bool,
+    want: Want,
+    totals: Tensor,
+    lookups: Lookups | None,
 ) -> Tensor:
     """Returns the leaves' flows. Adds the weights' flows, each over its weight, into `totals`."""
     rows, units = len(seed), circuit.units
     table = seed.new_zeros(len(circuit.regions), rows, units)
-    leaves = seed.new_zeros(circuit.one * to_leaves, rows)
+    leaves = seed.new_zeros(circuit.one * want.leaves, rows)
     table[-1, :, 0] = seed
     for step, trace in zip(reversed(circuit.steps), reversed(traces), strict=True):
         sources, sent = on_device(step, "sources", seed.device), table[step.regions, :, : step.shape[1]]
+        if isinstance(trace, Tensor):
+            assert lookups is not None
+            lookups.count(step, trace, sent)
+            continue
         if trace is not None:
             ratios = sent.div_(trace.outputs.clamp_(min=torch.finfo(seed.dtype).tiny))
-            if totals is not None and trace.inputs.dim() == 2:
-                totals[step.weights].view(step.shape).mT.scatter_add_(
-                    1, trace.inputs[..., None].expand_as(ratios), ratios
-                )
-            elif totals is not None:
+            if want.weights:
                 totals[step.weights].view(step.shape).baddbmm_(ratios.mT, trace.inputs)
-            if step.kind == "input" and not to_leaves:
+            if step.kind == "input" and not want.leaves:
                 continue
             sent = torch.bmm(ratios, weights[step.weights].view(step.shape)).mul_(trace.inputs)
         if step.kind == "input":

@@ -12,7 +12,7 @@ from neurosym.circuit.chain import ChainCircuit
 from neurosym.engine import chain_scans
 from neurosym.engine.backend import Backend, Factors, Flows, Want, mean_log_from_flows
 from neurosym.engine.cpu import chain_launch
-from neurosym.engine.gpu import has_triton
+from neurosym.engine.gpu import runs_kernels
 
 _SPARSEST = 32  # entries of the CPU's dense step for each edge; an emptier one is faster edge by edge
 _SMALL_STEP = 64**2  # entries that are cheap however empty they are
@@ -28,7 +28,7 @@ class Stepwise:
 
     def flows(self, circuit: AnyCircuit, factors: Factors, want: Want, scale: Tensor | None) -> Flows:
         assert isinstance(circuit, ChainCircuit)
-        if _suits_triton(factors):
+        if runs_kernels(factors.template()):
             return _kernels().flows(circuit, factors, want, scale)
         if _suits_scans(circuit, factors):
             parts = [chain_scans.flows(circuit, piece, want) for piece in _pieces(circuit, factors)]
@@ -41,13 +41,13 @@ class Stepwise:
 
     def tangents(self, circuit: AnyCircuit, factors: Factors, direction: Tensor, scale: Tensor) -> Tensor:
         assert isinstance(circuit, ChainCircuit)
-        if _suits_triton(factors):
+        if runs_kernels(factors.template()):
             return _kernels().tangents(circuit, factors, direction, scale)
         return self.sparse.tangents(circuit, factors, direction, scale)
 
     def states(self, circuit: AnyCircuit, factors: Factors, draws: int | None) -> tuple[Tensor, Tensor]:
         assert isinstance(circuit, ChainCircuit)
-        if _suits_triton(factors):
+        if runs_kernels(factors.template()):
             return _kernels().states(circuit, factors, draws)
         if _suits_scans(circuit, factors):
             rows, copies = len(factors.template()), max(draws or 1, 1)
@@ -65,10 +65,6 @@ def _kernels() -> ModuleType:
     from neurosym.engine.gpu import step_launch
 
     return step_launch
-
-
-def _suits_triton(factors: Factors) -> bool:
-    return factors.template().is_cuda and has_triton()
 
 
 def _has_one_step(factors: Factors) -> bool:

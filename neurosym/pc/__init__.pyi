@@ -14,6 +14,7 @@ from .conditioning import probability as probability
 from .deconets import DecoNet as DecoNet
 from .exchange import read_psdd as read_psdd
 from .exchange import write_psdd as write_psdd
+from .learn.distilling import distill as distill
 from .learn.fitting import fit_closed_form as fit_closed_form
 from .learn.fitting import fit_em as fit_em
 from .learn.fitting import log_likelihood as log_likelihood

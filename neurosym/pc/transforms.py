@@ -5,13 +5,17 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+from torch import Tensor
 
+from neurosym.circuit import NO_WEIGHT, AnyCircuit
 from neurosym.circuit.circuit import first_leaves
+from neurosym.circuit.dense import DenseCircuit
 from neurosym.circuit.product import union
 from neurosym.circuit.weighting import replicate
 from neurosym.frames import Values
+from neurosym.pc import dense_transforms
 from neurosym.pc.learn.fitting import CountedRows, expected_counts
-from neurosym.pc.model import ProbabilisticCircuit, per_edge
+from neurosym.pc.model import ProbabilisticCircuit, per_edge, split_groups
 from neurosym.pc.reals.leaves import Leaves
 
 
@@ -23,8 +27,11 @@ def mixture(
     first = models[0]
     models = [model.over(first.variables) for model in models]
     shares = torch.ones(len(models)) if weights is None else torch.tensor(weights)
-    if shares.shape != (len(models),) or shares.min() < 0:
-        raise ValueError(f"a mixture of {len(models)} models needs as many non-negative weights")
+    if shares.shape != (len(models),) or shares.min() < 0 or not shares.sum() > 0:
+        raise ValueError(f"a mixture of {len(models)} models needs as many non-negative weights, not all 0")
+    widest = max((model.logits for model in models), key=lambda logits: logits.element_size())
+    if dense_transforms.can_mix(models):
+        return dense_transforms.mixed(models, (shares / shares.sum()).log().to(widest))
     # The members share discrete leaves, and each keeps its own Gaussians.
     circuits = [model.circuit.expanded() for model in models]
     sizes = np.array([circuit.cardinalities for circuit in circuits])
@@ -43,7 +50,6 @@ def mixture(
     if any((own != steps[0]).any() for own in steps):
         raise ValueError("the models must agree on which real variables are whole numbers")
     parts = [*(model.log_weights() for model in models), shares.log()]
-    widest = max((model.logits for model in models), key=lambda logits: logits.element_size())
     logs = torch.cat([part.to(widest) for part in parts])
     circuit = union(circuits, states, leaves)
     return ProbabilisticCircuit.normalizing(circuit, logs, first.variables, joined)
@@ -59,23 +65,46 @@ def prune(model: ProbabilisticCircuit, data: Values, fraction: float = 0.75) -> 
     """Drop that fraction of the choices between inner nodes which carries least flow (Dang et al., 2022).
 
     Each node keeps its best edge, and edges to leaves stay, so that no state loses all its probability.
+    A dense model stays dense, which is far faster: its dropped edges get weights of 0, which EM keeps.
     """
-    model, rows = _local(model), CountedRows(model, data)
-    circuit, weights = model.circuit.expanded(), model.log_weights()
-    flows = per_edge(circuit, expected_counts(model, weights, rows.values, rows.counts).flows).numpy(
-        force=True
-    )
-    inner = (np.minimum(circuit.left, circuit.right) >= circuit.one) & (circuit.columns >= 0)
-    best = np.lexsort((flows, circuit.parents))[circuit.starts[1:] - 1]
-    weakest = np.flatnonzero(inner)[np.argsort(flows[inner])][: int(fraction * inner.sum())]
-    logs = per_edge(circuit, weights)
-    logs[torch.from_numpy(np.setdiff1d(weakest, best))] = -math.inf
-    return ProbabilisticCircuit.from_edges(circuit, logs, model.variables, model.leaves)
+    if not 0 <= fraction <= 1:
+        raise ValueError(f"fraction must be between 0 and 1, got {fraction}")
+    model = model if isinstance(model.circuit, DenseCircuit) else _local(model)
+    circuit, logs, rows = model.circuit, model.log_weights().clone(), CountedRows(model, data)
+    flows = expected_counts(model, logs, rows.values, rows.counts).flows
+    candidates = (_is_inner(circuit).to(logs.device) & (logs > -math.inf)).nonzero()[:, 0]
+    is_dropped = torch.zeros_like(logs, dtype=torch.bool)
+    is_dropped[candidates[flows[candidates].argsort(stable=True)[: int(fraction * len(candidates))]]] = True
+    flows[logs == -math.inf] = -1  # An edge that is gone is not the best, even of a node without flow.
+    for dropped, own in zip(*(split_groups(each, model.groups) for each in (is_dropped, flows)), strict=True):
+        dropped.scatter_(-1, own.argmax(-1, keepdim=True), False)
+    logs[is_dropped] = -math.inf
+    if isinstance(circuit, DenseCircuit):
+        return ProbabilisticCircuit(circuit, model.groups, logs, model.variables, model.leaves)
+    edges = circuit.expanded()
+    return ProbabilisticCircuit.from_edges(edges, per_edge(edges, logs), model.variables, model.leaves)
+
+
+def _is_inner(circuit: AnyCircuit) -> Tensor:
+    """For each weight, whether its edge has no leaf."""
+    is_inner = np.zeros(circuit.num_weights, bool)
+    if isinstance(circuit, DenseCircuit):
+        for step in circuit.steps:
+            is_inner[step.weights] = step.kind != "input"
+    else:
+        edges = circuit.expanded()
+        has_no_leaf = np.minimum(edges.left, edges.right) >= edges.one
+        is_inner[edges.columns[has_no_leaf & (edges.columns != NO_WEIGHT)]] = True
+    return torch.from_numpy(is_inner)
 
 
 @torch.no_grad()
 def grow(model: ProbabilisticCircuit, noise: float = 0.3) -> ProbabilisticCircuit:
     """Two copies of each node, with noise on their log-weights, for EM to tell apart."""
+    if isinstance(model.circuit, DenseCircuit):
+        dense, logs = dense_transforms.doubled(model.circuit, model.log_weights())
+        logs += noise * torch.randn_like(logs)
+        return ProbabilisticCircuit(dense, dense.groups, logs, model.variables, model.leaves)
     model = _local(model)
     circuit = replicate(model.circuit.expanded(), 2)
     logs = per_edge(circuit, model.log_weights())

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.distributions import Dirichlet
 
 from neurosym import engine
-from neurosym.engine.matmul import runs_kernels
+from neurosym.engine.gpu import runs_kernels
 from neurosym.errors import IntractableError
 from neurosym.frames import Values
 from neurosym.pc.learn.gaussian_steps import Densities, GaussianSteps
