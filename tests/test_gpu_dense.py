@@ -31,6 +31,13 @@ INPUTS = [("input", variable) for variable in range(4)]
 PAIR = [*INPUTS[:2], ("sum", [[0]]), ("hadamard", [[1, 2]])]
 SHAPES = {
     "tree": [*INPUTS, ("sum", [[0]]), ("product", [[4, 1]]), ("hadamard", [[2, 5]]), ("hadamard", [[3, 6]])],
+    "mixture": [
+        *INPUTS,
+        ("product", [[0, 1]]),
+        ("product", [[2, 3]]),
+        *[("product", [[4, 5]])] * 2,
+        ("sum", [[6], [7]]),
+    ],
     # Regions and a product with several parents, two inputs on one variable, and several partitions.
     "shared": [
         *INPUTS,
@@ -78,7 +85,9 @@ def assert_same_flows(circuit, factors, want, dtype, tolerance):
     torch.testing.assert_close(actual, list(expected), atol=tolerance, rtol=tolerance)
 
 
-@pytest.mark.parametrize(("shape", "has_leaves"), [("tree", False), ("shared", False), ("shared", True)])
+@pytest.mark.parametrize(
+    ("shape", "has_leaves"), [("tree", False), ("mixture", False), ("shared", False), ("shared", True)]
+)
 def test_flows_are_those_of_the_expanded_circuit(shape, has_leaves):
     circuit = DenseCircuit(STATES, 3, SHAPES[shape])
     factors = random_factors(circuit, 9)

@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+INFINITY = tl.constexpr(math.inf)
 _INT32_END = 1 << 31
 _INTERPRETED_PROCESSORS = 1
 #: The kernels from `unspecialized`, and what each has compiled to.
@@ -57,6 +58,12 @@ def processors(device: torch.device) -> int:
     if device.type != "cuda":
         return _INTERPRETED_PROCESSORS
     return torch.cuda.get_device_properties(device).multi_processor_count
+
+
+def by_rows(matrix: Tensor) -> tuple[Tensor, int]:
+    """A matrix as kernels take it, with the distance between its rows: 0 if one row stands for all."""
+    matrix = matrix if matrix.stride(1) == 1 else matrix.contiguous()
+    return matrix, matrix.stride(0) if matrix.shape[0] > 1 else 0
 
 
 def scratch(size: int | tuple[int, ...], dtype: torch.dtype, like: Tensor) -> Tensor:

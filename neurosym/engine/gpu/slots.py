@@ -5,7 +5,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from neurosym.engine.gpu.taming import INFINITY, shrinkage, shrunk
+from neurosym.engine.gpu.launching import INFINITY
+from neurosym.engine.gpu.taming import shrinkage, shrunk
 from neurosym.engine.gpu.teams import Team
 
 #: What a matrix holds.

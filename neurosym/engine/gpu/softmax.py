@@ -5,8 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from neurosym.engine.gpu.launching import launch, unspecialized
-from neurosym.engine.gpu.taming import INFINITY
+from neurosym.engine.gpu.launching import INFINITY, launch, scratch, unspecialized
 from neurosym.engine.passes import Context
 
 MOST_STATES = 1024  # A program holds this many logits at once.
@@ -36,7 +35,7 @@ def normalise(
 
 
 def _run(logits: Tensor, limit: float) -> Tensor:
-    result, states = logits.new_empty(logits.shape), logits.shape[-1]
+    result, states = scratch(logits.shape, logits.dtype, logits), logits.shape[-1]
     choices, padded = logits.numel() // states, triton.next_power_of_2(states)
     at_once = MOST_STATES // padded
     arguments = (logits.contiguous(), result, choices, states)

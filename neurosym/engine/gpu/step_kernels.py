@@ -10,16 +10,15 @@ With `TANGENTS`, each leaf, move and value has its derivative along some directi
 import triton
 import triton.language as tl
 
-from neurosym.engine.gpu.launching import unspecialized
+from neurosym.engine.gpu.launching import INFINITY, unspecialized
 
 ABSENT = tl.constexpr(-1)  # as the stride of a matrix that was not given
-INF = tl.constexpr(float("inf"))
 
 
 @triton.jit
 def _or_zero(top: tl.tensor) -> tl.tensor:
     """What to subtract from logs of which `top` is the largest."""
-    return tl.where(top > -INF, top, 0.0)
+    return tl.where(top > -INFINITY, top, 0.0)
 
 
 @triton.jit
@@ -66,7 +65,7 @@ def _rescaled(top: tl.tensor, term: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl
 @triton.jit
 def _root_flow(log_value: tl.tensor) -> tl.tensor:
     """1; or 0 if the value is zero, and NaN if it is that."""
-    return tl.where(log_value > -INF, 1, tl.where(log_value == -INF, 0, log_value))
+    return tl.where(log_value > -INFINITY, 1, tl.where(log_value == -INFINITY, 0, log_value))
 
 
 @unspecialized
@@ -94,10 +93,10 @@ def read_leaves(
     logs = _entries(given, given_stride, row, position * (states - 1) + state, is_leaf, 0.0)
     known = _entries(evidence, evidence_stride, row, position, is_given, float("nan"))
 
-    is_defined = logs < INF
+    is_defined = logs < INFINITY
     is_open = is_leaf & is_defined & ((known == state) | (known != known))
     is_end = (position == positions - 1) & (state == states - 1)
-    logs = tl.where(is_open | is_end, logs, -INF)
+    logs = tl.where(is_open | is_end, logs, -INFINITY)
     shift = _or_zero(tl.max(logs, 0, keep_dims=True))
     tl.store(leaves + place * states + state, logs - shift, (row < rows) & (state < states))
     all_defined = tl.min(is_defined.to(tl.int32), 0, keep_dims=True) > 0
@@ -129,7 +128,7 @@ def _is_defined(
     first = 0
     while first < count:
         column = first + tl.arange(0, BLOCK)
-        defined = tl.where(_entries(logs, stride, row, column, column < count, 0.0) < INF, defined, 0)
+        defined = tl.where(_entries(logs, stride, row, column, column < count, 0.0) < INFINITY, defined, 0)
         first += BLOCK
     return tl.min(defined) > 0
 
@@ -149,12 +148,12 @@ def _pooled(
     """For each node: the log of its largest term, the sum of all over that one, and their mean tangent."""
     moves, leaves, edge_states, values, neighbours = tables
     total = tl.zeros([GROUPS * WIDTH], moves.dtype.element_ty)
-    top, moment, widest, seen = total - INF, total, tl.max(count), 0
+    top, moment, widest, seen = total - INFINITY, total, tl.max(count), 0
     while seen < widest:
         edge, is_edge = first + seen + lane, seen + lane < count
         leaf = leaves + tl.load(edge_states + edge, is_edge, 0)
         rest = values + tl.load(neighbours + edge, is_edge, 0)
-        term = tl.load(moves + edge, is_edge, -INF) + tl.load(leaf) + tl.load(rest)
+        term = tl.load(moves + edge, is_edge, -INFINITY) + tl.load(leaf) + tl.load(rest)
         if MAXIMISE:
             top = tl.maximum(top, term)
         else:
@@ -209,7 +208,7 @@ def walk(
 
     done = 0
     while done < nodes:
-        tl.store(values + done + block, tl.where(done + block == 0, 0.0, -INF), done + block < nodes)
+        tl.store(values + done + block, tl.where(done + block == 0, 0.0, -INFINITY), done + block < nodes)
         done += GROUPS
 
     taken_out = tl.zeros([], tl.float64)  # Small values keep their digits.
@@ -219,7 +218,7 @@ def walk(
         tl.debug_barrier()  # Other threads wrote the values that this one reads.
         place = row * positions + tl.where(direction == 0, positions - 1 - step, step)
         taken_out += shift.to(tl.float64) + tl.load(shifts + place)
-        largest = tl.full([GROUPS], -INF, values.dtype.element_ty)
+        largest = tl.full([GROUPS], -INFINITY, values.dtype.element_ty)
         done = 0
         while done < nodes:
             node = done + block
@@ -264,7 +263,7 @@ def _edges_at(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Sources, targets and log-weights."""
     source, target = tl.load(edges + edge, is_edge, 0), tl.load(edges + num_edges + edge, is_edge, 0)
-    return source, target, tl.load(moves + edge, is_edge, -INF)
+    return source, target, tl.load(moves + edge, is_edge, -INFINITY)
 
 
 @unspecialized
@@ -301,12 +300,12 @@ def leaf_flows(
     before, after = _both_sides(values, row, position, nodes, rows, positions)
     moves += row * move_stride
     state, lane = _tile(GROUPS, WIDTH)
-    leaf = tl.load(leaves + place * states + state, state < states, -INF)
+    leaf = tl.load(leaves + place * states + state, state < states, -INFINITY)
     first, count = _edge_range(starts + 2 * nodes, state, states)
-    count = tl.where(leaf > -INF, count, 0)
+    count = tl.where(leaf > -INFINITY, count, 0)
 
     total = tl.zeros([GROUPS * WIDTH], moves.dtype.element_ty)
-    top, moment, widest, seen = total - INF, total, tl.max(count), 0
+    top, moment, widest, seen = total - INFINITY, total, tl.max(count), 0
     while seen < widest:
         edge, is_edge = first + seen + lane, seen + lane < count
         source, target, move = _edges_at(edges, moves, num_edges, edge, is_edge)

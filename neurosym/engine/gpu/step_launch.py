@@ -9,7 +9,7 @@ from torch import Tensor
 from neurosym.circuit.chain import ChainCircuit
 from neurosym.engine.backend import Factors, Flows, Want, on_device
 from neurosym.engine.gpu import step_kernels
-from neurosym.engine.gpu.launching import launch, scratch
+from neurosym.engine.gpu.launching import by_rows, launch, scratch
 from neurosym.engine.gpu.step_tables import Tile, tables_of
 
 WORKSPACE_ELEMENTS = 1 << 27
@@ -56,11 +56,7 @@ class _Walk:
         )
 
     def _strided(self, matrix: Tensor | None) -> tuple[Tensor, int]:
-        """A matrix as kernels take it, with the distance between its rows."""
-        if matrix is None:
-            return self.log_value, step_kernels.ABSENT.value
-        matrix = matrix if matrix.stride(1) == 1 else matrix.contiguous()
-        return matrix, matrix.stride(0) if matrix.shape[0] > 1 else 0
+        return (self.log_value, step_kernels.ABSENT.value) if matrix is None else by_rows(matrix)
 
     def _read_leaves(self, factors: Factors, leaves: Tensor) -> None:
         tile, shape = self.tables.read_tile, (self.rows, self.positions, self.tables.num_states)
@@ -114,12 +110,16 @@ def _pieces(
     return factors.pieces(max(WORKSPACE_ELEMENTS // per_row, 1))
 
 
+def _unwritten(like: Tensor, *shape: int) -> Tensor:
+    return scratch(shape, like.dtype, like)
+
+
 def flows(circuit: ChainCircuit, factors: Factors, want: Want, scale: Tensor | None) -> Flows:
     template = factors.template()
     rows, (leaf_width, weight_width) = template.shape[0], want.widths(circuit, factors.form)
-    log_value, of_leaves = template.new_empty(rows), template.new_empty(rows, leaf_width)
+    log_value, of_leaves = _unwritten(template, rows), _unwritten(template, rows, leaf_width)
     of_weights = (
-        template.new_empty(rows, weight_width) if scale is None else template.new_zeros(1, weight_width)
+        _unwritten(template, rows, weight_width) if scale is None else template.new_zeros(1, weight_width)
     )
     for place, piece in _pieces(circuit, factors, weight_width):
         walk = _Walk(circuit, piece, log_value[place])
@@ -129,14 +129,14 @@ def flows(circuit: ChainCircuit, factors: Factors, want: Want, scale: Tensor | N
         elif scale is None:
             walk.fill_flows(own_leaves, of_weights[place] if want.weights else None, None)
         else:
-            by_row = template.new_empty(walk.rows, weight_width)
+            by_row = _unwritten(template, walk.rows, weight_width)
             walk.fill_flows(own_leaves, by_row if want.weights else None, scale[place])
             of_weights += by_row.sum(0)
     return Flows(log_value, of_leaves, of_weights)
 
 
 def tangents(circuit: ChainCircuit, factors: Factors, direction: Tensor, scale: Tensor) -> Tensor:
-    result, log_value = direction.new_empty(direction.shape), direction.new_empty(direction.shape[0])
+    result, log_value = _unwritten(direction, *direction.shape), _unwritten(direction, direction.shape[0])
     for place, piece in _pieces(circuit, factors, tables_of(circuit.link).num_edges):
         walk = _Walk(circuit, piece, log_value[place], direction[place])
         walk.fill_flows(result[place, : circuit.one], result[place, circuit.one :], scale[place])
@@ -145,8 +145,8 @@ def tangents(circuit: ChainCircuit, factors: Factors, direction: Tensor, scale: 
 
 def states(circuit: ChainCircuit, factors: Factors, draws: int | None) -> tuple[Tensor, Tensor]:
     template = factors.template()
-    log_value = template.new_empty(template.shape[0])
-    chosen = template.new_empty(1 if draws is None else draws, template.shape[0], circuit.num_variables)
+    log_value = _unwritten(template, template.shape[0])
+    chosen = _unwritten(template, 1 if draws is None else draws, template.shape[0], circuit.num_variables)
     if draws is not None:
         chosen.uniform_()
     for place, piece in _pieces(circuit, factors):

@@ -8,6 +8,7 @@ from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
+from triton import next_power_of_2
 
 from neurosym.circuit import FALSE
 from neurosym.circuit.chain import Link
@@ -40,13 +41,9 @@ class Tile(NamedTuple):
         return visits.sum() * (_WAITING + self.groups * self.width)
 
 
-def _power_of_two(least: int) -> int:
-    return 1 << (int(least) - 1).bit_length()
-
-
 def _cheapest_tile(*orders: Wide, least_groups: int = 1) -> Tile:
     """For some orders of the edges, each given by the sizes of its groups."""
-    largest = max(LARGEST_TILE, _power_of_two(least_groups))
+    largest = max(LARGEST_TILE, next_power_of_2(least_groups))
     sides = [1 << bits for bits in range(largest.bit_length())]
     tiles = [Tile(groups, width) for groups in sides for width in sides if groups * width <= largest]
     return min(
@@ -55,7 +52,7 @@ def _cheapest_tile(*orders: Wide, least_groups: int = 1) -> Tile:
 
 
 def _tile_of_width(least: int, entries: int) -> Tile:
-    width = _power_of_two(least)
+    width = next_power_of_2(max(int(least), 1))
     return Tile(max(entries // width, 1), width)
 
 

@@ -6,9 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from neurosym.engine import masks
-from neurosym.engine.gpu.launching import launch, unspecialized
+from neurosym.engine.gpu.launching import INFINITY, launch, scratch, unspecialized
 
-INFINITY = tl.constexpr(float("inf"))
 UNCHANGED, LARGEST, NEVER = map(tl.constexpr, (masks.UNCHANGED, masks.LARGEST, masks.NEVER))
 _NARROW, _WIDE = 256, 4096  # entries that a program reads at once
 
@@ -71,7 +70,7 @@ def tame(
 
 
 def _run(logits: Tensor, stand_ins: Tensor | None) -> Tensor:
-    result, columns = logits.new_empty(logits.shape, dtype=torch.float64), logits.shape[-1]
+    result, columns = scratch(logits.shape, torch.float64, logits), logits.shape[-1]
     lanes, warps = (_NARROW, 2) if columns < _WIDE else (_WIDE, 16)
     launch(
         tame,
@@ -104,5 +103,5 @@ def tamed(logits: Tensor) -> Tensor:
 
 def finite(logits: Tensor) -> tuple[Tensor, Tensor]:
     """The same without gradients or infinities, and the size `(..., 1)` that stands in for those."""
-    stand_ins = logits.new_empty((*logits.shape[:-1], 1), dtype=torch.float64)
+    stand_ins = scratch((*logits.shape[:-1], 1), torch.float64, logits)
     return _run(logits, stand_ins), stand_ins

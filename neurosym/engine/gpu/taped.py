@@ -10,7 +10,7 @@ from neurosym.circuit import AnyCircuit
 from neurosym.engine.backend import Factors, Flows, Want
 from neurosym.engine.gpu import slots, sweep, tiling, walks
 from neurosym.engine.gpu.instructions import Instructions, instructions_of
-from neurosym.engine.gpu.launching import launch, processors, scratch
+from neurosym.engine.gpu.launching import by_rows, launch, processors, scratch
 
 _ABSENT, _LOG_VALUES, _LOGITS = slots.ABSENT.value, slots.LOG_VALUES.value, slots.LOGITS.value
 _NOTHING, _FLOWS, _TERMS = slots.NOTHING.value, slots.FLOWS.value, slots.TERMS.value
@@ -121,9 +121,7 @@ def _slots_a_row(code: Instructions, aim: int) -> int:
 def _given(matrix: Tensor | None, is_logits: bool, anything: Tensor) -> tuple[Tensor, int, int]:
     if matrix is None or not matrix.numel():
         return anything, 0, _ABSENT
-    if matrix.stride(1) != 1:
-        matrix = matrix.contiguous()
-    return matrix, 0 if matrix.shape[0] == 1 else matrix.stride(0), _LOGITS if is_logits else _LOG_VALUES
+    return *by_rows(matrix), _LOGITS if is_logits else _LOG_VALUES
 
 
 def _wanted(answer: _Answer | None, anything: Tensor) -> tuple[Tensor, int, int]:
