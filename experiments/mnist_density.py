@@ -89,18 +89,23 @@ def mixed(model):
     return pc.mixture([refined(model, images) for images in groups], list(map(len, groups)))
 
 
-def models():
+def models(seed):
     """Each one's name, the model, and the seconds of its own stage."""
-    first, building = timed(pc.hclt, train, LATENTS, states=LEVELS)
-    model, seconds = timed(lambda: fitted(copy.deepcopy(first), EPOCHS))
-    yield "HCLT from k-means", model, building + seconds
-    model, seconds = timed(lambda: fitted(distilled(first), EPOCHS - 1))
+
+    def stage(make):
+        torch.manual_seed(seed)
+        return timed(make)
+
+    first, building = stage(lambda: pc.hclt(train, LATENTS, states=LEVELS))
+    model, seconds = stage(lambda: fitted(distilled(first), EPOCHS - 1))
     yield "HCLT, distilled", model, building + seconds
-    yield "then on moved images", *timed(refined, model, train)
-    pruned, pruning = timed(pc.prune, model, train[:PRUNING_ROWS], 0.75)
-    yield "or pruned", pruned, pruning
-    yield "and grown, on moved images", *timed(lambda: refined(pc.grow(pruned), train))
-    yield "or a mixture, on moved images", *timed(mixed, model)
+    model, seconds = stage(lambda: fitted(first, EPOCHS))
+    yield "HCLT from k-means", model, building + seconds
+    yield "the latter on moved images", *stage(lambda: refined(model, train))
+    pruned, seconds = stage(lambda: pc.prune(model, train[:PRUNING_ROWS], 0.75))
+    yield "pruned", pruned, seconds
+    yield "pruned and grown, on moved images", *stage(lambda: refined(pc.grow(pruned), train))
+    yield "a mixture of copies, on moved images", *stage(lambda: mixed(model))
 
 
 @torch.no_grad()
@@ -128,8 +133,7 @@ if __name__ == "__main__":
     options, runs = parser.parse_args(), defaultdict(list)
     print(hardware())
     for seed in options.seeds:
-        torch.manual_seed(seed)
-        for name, model, seconds in models():
+        for name, model, seconds in models(seed):
             runs[name].append(
                 (bits(model, valid), bits(model, test), int(model.logits.isfinite().sum()), seconds)
             )
