@@ -74,13 +74,13 @@ class Trees:
         self.embeddings = torch.nn.utils.rnn.pad_sequence([own[:COLUMNS] for own in embeddings], True)
         common = dict(Counter(itertools.chain(*texts[0])).most_common(COMMON_TOKENS))
         states = pd.CategoricalDtype([*common, "[UNK]", "[PAD]"])
-        cells = [
-            [[token if token in common else "[UNK]" for token in row[:COLUMNS]] for row in rows]
-            for rows in texts
-        ]
-        self.train, self.valid, self.test = (
-            pd.DataFrame(rows).add_prefix("token").fillna("[PAD]").astype(states) for rows in cells
-        )
+
+        def cells(row):
+            known = [token if token in common else "[UNK]" for token in row]
+            return (known + ["[PAD]"] * COLUMNS)[:COLUMNS]
+
+        tables = [pd.DataFrame(map(cells, rows)).add_prefix("token").astype(states) for rows in texts]
+        self.train, self.valid, self.test = tables
 
     def fitted(self, model, epochs, seed):
         pc.fit_em(model, self.train, self.valid, epochs=epochs, pseudocount=PSEUDOCOUNT, seed=seed)

@@ -95,7 +95,9 @@ def test_tables_meet_by_name_and_may_have_real_columns():
     first, parts = pc.hclt(table, 2, seed=0), {"coin": 1, "kind": 0, "size": 0}
     model = pc.distill(first, table, embeddings, parts=parts, epochs=0)
     assert model.marginals({"size": 10.0})["kind"][model.states["kind"].index("large")] > 0.8
-    reordered = pc.distill(first, table[["coin", "size", "kind"]], embeddings, parts=parts, epochs=0)
+    reordered = pc.distill(
+        first, table[["coin", "size", "kind"]], embeddings, parts=pd.Series(parts), epochs=0
+    )
     assert torch.equal(model.logits, reordered.logits)
 
 
