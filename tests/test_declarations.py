@@ -160,6 +160,14 @@ def test_thresholds_compare_as_the_inputs_own_type_does(relation, bound):
             assert torch.equal(mode[:, 0] > 0, getattr(operator, relation)(x, bound))
 
 
+def test_a_reals_interval_may_end_in_decimals():
+    rules = Constraint.parse("input x: real\ninside <-> x in -0.5..2.25\noutside <-> x not in -0.5..2.25")
+    inside = [False, True, True, True, False]
+    y = {"inside": inside, "outside": [not each for each in inside]}
+    assert rules.satisfied(y, {"x": [-0.6, -0.5, 1.7, 2.25, 2.3]}).all()
+    assert rules.model_count() == 3  # below, within and above
+
+
 def test_rules_with_different_thresholds_combine():
     low, high = (Constraint.parse(f"input x: real\n{rule}") for rule in ("x < 1 -> a", "5 <= x -> not a"))
     rows = pd.DataFrame(itertools.product([0, 1, 4.9, 5], [True, False]), columns=["x", "a"])

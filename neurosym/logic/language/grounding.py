@@ -334,9 +334,14 @@ class _Grounder:
         return self.scope.compared(_SPELLINGS.get(relation, str(relation)), *sides)
 
     def membership(self, tree: Tree, relation: Token, collection: Tree) -> Work[Term]:
-        term, values = (yield self._term(tree)), (yield self._values(collection))
-        self.budget.spend(0 if self.scope.is_real(term) and isinstance(values, range) else len(values))
-        holds = self.scope.among(term, values)
+        term = yield self._term(tree)
+        if collection.data == "range" and self.scope.is_real(term):
+            low, high = _subtrees(collection)
+            holds = self.scope.between(term, (yield self._term(low)), (yield self._term(high)))
+        else:
+            values = yield self._values(collection)
+            self.budget.spend(len(values))
+            holds = self.scope.among(term, values)
         return applied("not", [holds]) if relation == "not in" else holds
 
     def signed(self, sign: Token, tree: Tree) -> Work[Term]:

@@ -165,6 +165,9 @@ class Scope:
             else applied(relation, [a, b])
         )
 
+    def between(self, real: Term | Word, low: Term | Word, high: Term | Word) -> Term:
+        return Apply("and", [self.compared(">=", real, low), self.compared("<=", real, high)])
+
     def among(self, term: Term | Word, values: Sequence[State]) -> Term:
         if isinstance(term, Word) and self._is_undeclared(term):
             states = ", ".join(map(str, values[:_STATES_SHOWN]))
@@ -173,9 +176,6 @@ class Scope:
             )
         term = self.resolved(term)
         if self.is_real(term):
-            if isinstance(values, range):
-                ends = [self.compared(">=", term, values.start), self.compared("<=", term, values.stop - 1)]
-                return Apply("and", ends)
             return Apply("or", [self.compared("=", term, value) for value in values])
         return Apply("in", [term, *values]) if isinstance(term, Reference | Apply) else term in values
 
