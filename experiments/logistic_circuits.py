@@ -38,7 +38,9 @@ for name in options.data:
             for x in pixels
         )
         alpha = ALPHAS[name][inputs] if options.alpha is None else options.alpha
-        circuit = pc.LogisticCircuit(options.rounds, options.splits, alpha, max_iter=60, image=(28, 28))
+        circuit = pc.LogisticCircuit(
+            options.rounds, options.splits, alpha, max_iter=60, image=(28, 28), threshold=0
+        )
         for model in [circuit] if options.validate else [LogisticRegression(C=0.1, max_iter=200), circuit]:
             _, seconds = timed(model.fit, train.numpy(), splits[0][1].numpy())
             sizes = (

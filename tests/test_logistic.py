@@ -83,7 +83,7 @@ def test_splits_join_the_far_ends_of_the_vtree():
 def test_a_file_gives_the_logits_of_an_image_classifier(tmp_path):
     x, y = load_digits(return_X_y=True)
     x = x / 16
-    fitted = pc.LogisticCircuit(2, 60, block=4, max_iter=20, image=(8, 8)).fit(x[:600], y[:600])
+    fitted = pc.LogisticCircuit(2, 60, block=4, max_iter=20, image=(8, 8), threshold=0).fit(x[:600], y[:600])
     pc.write_logistic_circuit(fitted, tmp_path / "a.circuit", tmp_path / "a.vtree")
     loaded = pc.read_logistic_circuit(tmp_path / "a.circuit", tmp_path / "a.vtree")
     assert len(fitted.conjunctions_) > 150
@@ -99,7 +99,7 @@ def test_an_image_vtree_has_each_pixel_once(shape):
 def test_a_large_block_cannot_exhaust_memory(monkeypatch):
     monkeypatch.setattr(logistic_layout, "_MOST_ADDED_EDGES", 200)
     x = np.random.default_rng(0).integers(2, size=(200, 31))
-    fitted = pc.RegressionCircuit(2, 100, block=30, max_iter=4).fit(x[:, 1:], x[:, 0])
+    fitted = pc.RegressionCircuit(2, 100, block=30, max_iter=4, threshold=0).fit(x[:, 1:], x[:, 0])
     assert 200 < fitted.circuit_.size <= 200 + 3 * 30
 
 
@@ -107,3 +107,12 @@ def test_a_large_block_cannot_exhaust_memory(monkeypatch):
 def test_a_negative_setting_is_named(name):
     with pytest.raises(ValueError, match=name):
         pc.LogisticCircuit(**{name: -1}).fit([[0], [1]], [0, 1])
+
+
+def test_splits_must_be_significant():
+    rng = np.random.default_rng(0)
+    x = rng.integers(0, 2, (2000, 8))
+    y = np.where(rng.random(2000) < 0.3, rng.integers(0, 2, 2000), x[:, 1] ^ x[:, 6])
+    careful, greedy = (pc.LogisticCircuit(threshold=threshold).fit(x, y) for threshold in (15, 0))
+    assert careful.conjunctions_[8:] == [(1, 6)]
+    assert len(greedy.conjunctions_) > 100

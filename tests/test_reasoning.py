@@ -155,9 +155,9 @@ EVIDENCE = torch.tensor(
 def test_expected_predictions(kind, population):
     model, table, x, y = population
     predictor, output = {
-        "regression": (pc.RegressionCircuit(3, 4, like=model), "predict"),
-        "logistic": (pc.LogisticCircuit(3, 4, like=model), "decision_function"),
-        "classes": (pc.LogisticCircuit(3, 4, like=model), "decision_function"),
+        "regression": (pc.RegressionCircuit(3, 4, like=model, threshold=0), "predict"),
+        "logistic": (pc.LogisticCircuit(3, 4, like=model, threshold=0), "decision_function"),
+        "classes": (pc.LogisticCircuit(3, 4, like=model, threshold=0), "decision_function"),
         "forest": (RandomForestRegressor(3, max_depth=3, random_state=0), "predict"),
         "forest classifier": (RandomForestClassifier(3, max_depth=3, random_state=0), "predict_proba"),
     }[kind]
@@ -175,7 +175,7 @@ def test_expected_predictions(kind, population):
 
 def test_the_taylor_approximation(population):
     model, table, x, y = population
-    classifier = pc.LogisticCircuit(2, 4, alpha=100, like=model).fit(x, y > 0)
+    classifier = pc.LogisticCircuit(2, 4, alpha=100, like=model, threshold=0).fit(x, y > 0)
     exact = posterior(table, EVIDENCE) @ torch.tensor(classifier.predict_proba(STATES.numpy())[:, 1])
     errors = [
         (pc.taylor_probability(model(EVIDENCE), classifier, order) - exact).abs().max() for order in (1, 2, 4)

@@ -41,7 +41,7 @@ class _CircuitPredictor(BaseEstimator):
     expectations under it are tractable; or of an `image` of that shape; or of the variables in order.
     A split may join variables from different parts of it, as long as no node of the vtree has to tell apart
     more than `block` variables, which takes `2 ** block` edges. `alpha` weighs the squared parameters against
-    the summed loss.
+    the summed loss. A split's score statistic, which is about 1 by chance, must pass `threshold`.
     """
 
     circuit_: Circuit
@@ -60,9 +60,10 @@ class _CircuitPredictor(BaseEstimator):
         max_iter: int = 100,
         like: NamedCircuit | None = None,
         image: tuple[int, int] | None = None,
+        threshold: float = 5.0,
     ) -> None:
         self.rounds, self.splits, self.alpha, self.block = rounds, splits, alpha, block
-        self.max_iter, self.like, self.image = max_iter, like, image
+        self.max_iter, self.like, self.image, self.threshold = max_iter, like, image, threshold
 
     def _residuals(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """The summed loss, and its gradient for the outputs."""
@@ -72,7 +73,8 @@ class _CircuitPredictor(BaseEstimator):
         """The outputs will be `mean + spread * targets`."""
         for name in ("rounds", "splits", "block", "max_iter"):
             check_scalar(getattr(self, name), name, Integral, min_val=0)
-        check_scalar(self.alpha, "alpha", Real, min_val=0)
+        for name in ("alpha", "threshold"):
+            check_scalar(getattr(self, name), name, Real, min_val=0)
         layout, features = Layout(self._vtree(x.shape[1]), self.block), Features(x)
         weights, bias = x.new_zeros(0, targets.shape[1]), x.new_zeros(targets.shape[1])
         new: list[Conjunction] = [(variable,) for variable in range(x.shape[1])]
@@ -82,7 +84,7 @@ class _CircuitPredictor(BaseEstimator):
             start, steps = pad(weights, (0, 0, 0, len(new))), self.max_iter // (4 if remaining else 1)
             weights, bias, gradient = self._solve(features, targets, start, bias, steps)
             if remaining:
-                new = admit_splits(layout, features.conjunctions, x, gradient, self.splits)
+                new = admit_splits(layout, features.conjunctions, x, gradient, self.splits, self.threshold)
         self.conjunctions_ = features.conjunctions
         self.weights_, self.bias_ = spread * weights.double(), mean + spread * bias.double()
         self.circuit_, self.terms_ = layout.circuit(self.conjunctions_, self.weights_)

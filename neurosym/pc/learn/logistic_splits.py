@@ -16,9 +16,17 @@ _TINY = 1e-6
 
 
 def admit_splits(
-    layout: Layout, conjunctions: Sequence[Conjunction], x: Tensor, gradient: Tensor, count: int
+    layout: Layout,
+    conjunctions: Sequence[Conjunction],
+    x: Tensor,
+    gradient: Tensor,
+    count: int,
+    threshold: float,
 ) -> list[Conjunction]:
-    """Up to `count` new conjunctions, by their gain for their price. `gradient` is `(rows, outputs)`."""
+    """Up to `count` new conjunctions, by their gain for their price. `gradient` is `(rows, outputs)`.
+
+    Each must pass a score test at `threshold`.
+    """
     scored = slice(0, None, -(-len(x) // _SCORED_ROWS))
     by_place, by_variable = x[scored][:, layout.order], x[scored].T.contiguous().numpy()
     one_and_gradient = pad(gradient[scored], (1, 0), value=1)
@@ -28,7 +36,7 @@ def admit_splits(
         rows = torch.from_numpy(np.flatnonzero(flows > 0))
         weighted = one_and_gradient.index_select(0, rows) * torch.from_numpy(flows)[rows, None]
         window = by_place[:, places[0] : places[-1] + 1].index_select(0, rows)
-        gains = _gains(weighted, window).numpy()[places - places[0]]
+        gains = _gains(weighted, window, threshold).numpy()[places - places[0]]
         # Far variables use up the blocks between them, and long conjunctions fit noise.
         prices = np.sqrt(1 + widened) * len(conjunction) ** 2
         parents += [conjunction] * len(places)
@@ -45,13 +53,17 @@ def admit_splits(
     return admitted
 
 
-def _gains(weighted: Tensor, values: Tensor) -> Tensor:
+def _gains(weighted: Tensor, values: Tensor, threshold: float) -> Tensor:
     """For each variable in `values`, how far the mean gradients lie apart on the two sides of a split.
 
     `weighted` has each row's flow, and then the flow times its gradient.
     """
     whole, where_on = weighted.sum(0), (weighted.T @ values).T
     share = where_on[:, 0] / (whole[0] + _TINY)
-    pulls = where_on[:, 1:] - share[:, None] * whole[1:]
+    pulls = (where_on[:, 1:] - share[:, None] * whole[1:]).square().sum(1)
     spread = whole[0] * share * (1 - share)
-    return pulls.square().sum(1) / (spread + _PRIOR_ROWS)
+    gains = pulls / (spread + _PRIOR_ROWS)
+    if not threshold:
+        return gains
+    pulls_by_chance = weighted[:, 1:].square().sum(1) @ (values - share).square()
+    return gains * (pulls > threshold * pulls_by_chance)
