@@ -191,6 +191,7 @@ def epochs():
                 f"--method={method}",
                 "--search=[]",
                 "--model.hidden=[512,512]",
+                "--model.trees=0",
                 "--trainer.epochs=12",
                 "--trainer.test=false",
             ]
