@@ -178,3 +178,9 @@ def require_positive(**settings: float) -> None:
     for name, value in settings.items():
         if not value > 0:
             raise ValueError(f"{name} must be positive, got {value}")
+
+
+def filled_settings(section: ModelConfig | TrainerConfig, blanks: Mapping[str, object]) -> dict[str, Any]:
+    """The section's settings, with `blanks` for those that are `None`."""
+    given = {name: value for name, value in asdict(section).items() if value is not None}
+    return {**blanks, **given}

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ from neurosym.errors import FormatError
 from neurosym.formats.tables import Table
 from neurosym.logic.builders.hierarchies import Taxonomy
 from neurosym.training.backbones import has_terms
-from neurosym.training.config import Config, ModelConfig, TrainerConfig
+from neurosym.training.config import Config, ModelConfig, TrainerConfig, filled_settings
 from neurosym.training.features import Features
 from neurosym.training.schema import Choice, Schema, infer_schema
 from neurosym.training.tabular.forms import LabelSets, OnePath
@@ -50,8 +50,7 @@ class TableTrainer(TrainerConfig):
         self.filled(epochs=1, batch_size=1)
 
     def filled(self, **blanks: object) -> TrainerConfig:
-        given = {name: value for name, value in asdict(self).items() if value is not None}
-        return TrainerConfig(**{**blanks, **given})
+        return TrainerConfig(**filled_settings(self, blanks))
 
 
 def settled(config: Config, problem: Problem) -> Config:

@@ -1,7 +1,7 @@
 """Hierarchical multi-label classification (Vens et al., 2008)."""
 
 import re
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
@@ -12,7 +12,7 @@ from torchmetrics.functional.classification import binary_average_precision
 from neurosym.errors import FormatError
 from neurosym.formats.arff import read_arff
 from neurosym.logic.builders.hierarchies import Taxonomy, hierarchy
-from neurosym.training.config import Config, ModelConfig
+from neurosym.training.config import Config, ModelConfig, filled_settings
 from neurosym.training.datasets import fetch, own_files, published
 from neurosym.training.features import encode
 from neurosym.training.run import RuleTask
@@ -68,8 +68,7 @@ class HmcModel(ModelConfig):
         self.filled()
 
     def filled(self, **blanks: object) -> ModelConfig:
-        given = {name: value for name, value in asdict(self).items() if value is not None}
-        return ModelConfig(**{**blanks, **given})
+        return ModelConfig(**filled_settings(self, blanks))
 
 
 class Hmc(RuleTask):
