@@ -20,7 +20,7 @@ from neurosym import pc
 TEACHER = "sentence-transformers/all-MiniLM-L6-v2"
 LAYERS = 2  # of 0, 2, 4 and 6, the best on validation texts
 SEEDS, TEXTS_AT_ONCE = 3, 100
-EPOCHS = 100  # at most; a distilled HMM has the default of `pc.distill`
+DISTILLED_EPOCHS, USUAL_EPOCHS = 30, 100
 COLUMNS, COMMON_TOKENS, PSEUDOCOUNT = 12, 500, 3  # of the HCLTs
 
 tokenizer = transformers.AutoTokenizer.from_pretrained(TEACHER)
@@ -53,10 +53,12 @@ class Chains:
 
     def distilled(self, states, seed):
         first = pc.hmm(self.train, states, tokens=self.tokens, epochs=0)
-        return pc.distill(first, self.train, self.embeddings, self.valid, seed=seed)
+        return pc.distill(first, self.train, self.embeddings, self.valid, epochs=DISTILLED_EPOCHS, seed=seed)
 
     def usual(self, states, seed):
-        return pc.hmm(self.train, states, tokens=self.tokens, valid=self.valid, epochs=EPOCHS, seed=seed)
+        return pc.hmm(
+            self.train, states, tokens=self.tokens, valid=self.valid, epochs=USUAL_EPOCHS, seed=seed
+        )
 
     @torch.no_grad()
     def score(self, model, rows):
@@ -80,16 +82,16 @@ class Trees:
         tables = [pd.DataFrame(map(cells, rows)).add_prefix("token").astype(states) for rows in texts]
         self.train, self.valid, self.test = tables
 
-    def fitted(self, model, seed):
-        pc.fit_em(model, self.train, self.valid, epochs=EPOCHS, pseudocount=PSEUDOCOUNT, seed=seed)
+    def fitted(self, model, epochs, seed):
+        pc.fit_em(model, self.train, self.valid, epochs=epochs, pseudocount=PSEUDOCOUNT, seed=seed)
         return model
 
     def distilled(self, latents, seed):
         start = pc.distill(pc.hclt(self.train, latents), self.train, self.embeddings, epochs=0, seed=seed)
-        return self.fitted(start, seed)
+        return self.fitted(start, DISTILLED_EPOCHS, seed)
 
     def usual(self, latents, seed):
-        return self.fitted(pc.hclt(self.train, latents, seed=seed), seed)
+        return self.fitted(pc.hclt(self.train, latents, seed=seed), USUAL_EPOCHS, seed)
 
     def score(self, model, rows):
         return pc.log_likelihood(model, rows) / COLUMNS
