@@ -30,8 +30,6 @@ def test_examples_run(page, tmp_path, monkeypatch, request):
         shutil.copytree(ROOT / folder, tmp_path / folder)
     monkeypatch.chdir(tmp_path)
     text, names = page.read_text(encoding="utf-8"), {}
-    for target in re.findall(r"\]\((?!http)([^)#]+)", text):
-        assert (page.parent / target).exists(), target
     for language, code in re.findall(r"^```(python|console|csv)\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
         if "DATA /" in code:
             names["DATA"] = request.getfixturevalue("data")
@@ -41,6 +39,26 @@ def test_examples_run(page, tmp_path, monkeypatch, request):
             assert any(starts_with(path, code) for path in tmp_path.rglob("*.csv")), code
         else:
             assert all(main(shlex.split(line)[1:]) == 0 for line in code.splitlines())
+
+
+def prose(page):
+    return re.sub(r"^```.*?^```", "", page.read_text(encoding="utf-8"), flags=re.DOTALL | re.MULTILINE)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
+def test_links_lead_somewhere_and_tables_are_whole(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose(page)):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        assert not anchor or anchor in anchors(target), (file, anchor)
+    for table in re.findall(r"(?:^\|.*\n)+", prose(page), re.MULTILINE):
+        bars = {len(re.findall(r"(?<!\\)\|", row)) for row in table.splitlines()}
+        assert len(bars) == 1, table
 
 
 def test_docstring_examples():

@@ -218,5 +218,5 @@ def test_a_model_without_its_tokenizer_is_refused(bert):
 def test_the_missing_extra_is_named(run, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "transformers", None)
     assert main(["run", "tagging", "--data.train=train.conll", "--model.encoder=bert", "--out=out"]) == 1
-    assert "neurosym-toolkit[transformers]" in capsys.readouterr().err
+    assert "pip install 'transformers" in capsys.readouterr().err
     assert not Path("out").exists()
