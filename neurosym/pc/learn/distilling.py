@@ -1,4 +1,4 @@
-"""Latent variable distillation (Liu et al., 2023): clusters of embeddings stand in for the latents."""
+"""Latent variable distillation (Liu et al., 2022): clusters of embeddings stand in for the latents."""
 
 import copy
 from collections.abc import Sequence
