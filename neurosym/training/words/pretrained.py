@@ -143,9 +143,7 @@ def _transformers() -> Iterator[Any]:
     try:
         import transformers
     except ImportError:
-        raise ValueError(
-            "a pretrained encoder needs transformers: pip install 'transformers>=5'"
-        ) from None
+        raise ValueError("a pretrained encoder needs transformers: pip install 'transformers>=5'") from None
     had_bars = transformers.logging.is_progress_bar_enabled()
     transformers.logging.disable_progress_bar()
     try:
