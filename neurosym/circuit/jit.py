@@ -46,7 +46,15 @@ class _Cache(caching.FunctionCache):
 
 def jit(function: F, **options: Any) -> F:
     """Compile lazily, without the GIL, and keep the machine code on disk where that is possible."""
-    compiled = numba.njit(function, nogil=True, error_model="numpy", **options)
+    return cached(uncached_jit(function, **options), function)
+
+
+def uncached_jit(function: F, **options: Any) -> F:
+    return numba.njit(function, nogil=True, error_model="numpy", **options)
+
+
+def cached(compiled: Any, source: Callable[..., object]) -> Any:
+    """Its machine code goes under the name of `source`, and lasts until the file of that one changes."""
     with suppress(RuntimeError):  # Neither the package nor the home folder is writable.
-        compiled._cache = _Cache(function)
+        compiled._cache = _Cache(source)
     return compiled

@@ -12,10 +12,9 @@ from torch import Tensor
 
 from neurosym.circuit import AnyCircuit
 from neurosym.circuit.circuit import Indices
-from neurosym.circuit.jit import jit
 from neurosym.engine.backend import Factors
 from neurosym.engine.cpu.kernels import Matrix
-from neurosym.engine.cpu.threads import run_all, split_rows
+from neurosym.engine.cpu.threads import Part, Threaded, split_rows
 from neurosym.engine.levelwise import fill_factors
 from neurosym.engine.schedule import schedule_of
 
@@ -40,14 +39,14 @@ def best_states(circuit: AnyCircuit, factors: Factors, k: int) -> tuple[Tensor, 
         scores.numpy(),
         states.numpy(),
     )
-    parts = split_rows(rows, 16 * (len(schedule.edges) + k * schedule.num_leaves))
-    run_all(lambda part: _search(*arrays, *parts[part]), len(parts))
+    _search(split_rows(rows, 16 * (len(schedule.edges) + k * schedule.num_leaves)), *arrays)
     states = states.where(scores[..., None] > -math.inf, states[:1])
     return scores.where(defined, math.nan).to(template), states.to(template)
 
 
-@jit
+@Threaded
 def _search(
+    part: Part,
     starts: Indices,
     edges: Indices,
     leaf_variables: Indices,
@@ -55,13 +54,11 @@ def _search(
     given: Matrix,
     scores: Matrix,
     states: Matrix,
-    first_row: int,
-    end_row: int,
 ) -> None:
     k, first_inner, num_leaves = len(scores), given.shape[1], len(leaf_states)
     values, terms = np.empty(first_inner + len(starts) - 1), np.empty(len(edges))
     best = np.empty(len(starts) - 1, np.int32)
-    for row in range(first_row, end_row):
+    for row in range(part[1], part[2]):
         for node in range(first_inner):
             values[node] = given[row, node]
         for inner in range(len(best)):

@@ -24,6 +24,7 @@ from neurosym.engine.cpu.lanes import (
     sum_of,
     zero_lanes,
 )
+from neurosym.engine.cpu.threads import Part, Threaded
 
 DOUBTFUL = math.inf
 WIDEST_SPREAD = 35.0  # of the log-weights; with `_FLOOR`, no product leaves float32's range
@@ -364,11 +365,11 @@ def _row_flows(
     return log_value
 
 
-@jit
+@Threaded
 def flow_rows(
+    part: Part,
     step: Step,
-    scratch: Matrix,
-    part: tuple[int, int, int],
+    scratches: Matrix,
     leaves: Matrix,
     evidence: Matrix,
     log_value: Matrix,
@@ -377,7 +378,7 @@ def flow_rows(
     weight_flows: Matrix,
 ) -> None:
     """`leaves` and their flows are `(rows, T, labels + 1)`. With a `scale`, weights have a row a part."""
-    trace = _new_trace(scratch, len(step.labels), leaves.shape[1])
+    trace = _new_trace(scratches[part[0]], len(step.labels), leaves.shape[1])
     for row in range(part[1], part[2]):
         own, known = leaves[row % len(leaves)], evidence[row % len(evidence)]
         weights, factor = weight_flows[part[0] if len(scale) else row], scale[row] if len(scale) else 1.0
@@ -399,11 +400,11 @@ def _pick(values: Matrix, weights: Matrix, nodes: int, threshold: float) -> int:
     return chosen
 
 
-@jit
+@Threaded
 def drawn_rows(
+    part: Part,
     step: Step,
-    scratch: Matrix,
-    part: tuple[int, int, int],
+    scratches: Matrix,
     leaves: Matrix,
     evidence: Matrix,
     log_value: Matrix,
@@ -411,7 +412,7 @@ def drawn_rows(
 ) -> None:
     """`states`, `(draws, rows, T)`, comes filled with uniform numbers."""
     nodes = len(step.labels)
-    trace = _new_trace(scratch, nodes, leaves.shape[1])
+    trace = _new_trace(scratches[part[0]], nodes, leaves.shape[1])
     no_leaves, no_weights = np.empty((0, 0), leaves.dtype), np.empty(0, leaves.dtype)
     for row in range(part[1], part[2]):
         own, known = leaves[row % len(leaves)], evidence[row % len(evidence)]
@@ -474,18 +475,18 @@ def _best_path(step: Step, leaves: Matrix, evidence: Matrix, trace: _Trace, stat
     return total + top
 
 
-@jit
+@Threaded
 def best_rows(
+    part: Part,
     step: Step,
-    scratch: Matrix,
-    part: tuple[int, int, int],
+    scratches: Matrix,
     leaves: Matrix,
     evidence: Matrix,
     log_value: Matrix,
     states: Matrix,
 ) -> None:
     """`states` is `(1, rows, T)`."""
-    trace = _new_trace(scratch, len(step.labels), leaves.shape[1])
+    trace = _new_trace(scratches[part[0]], len(step.labels), leaves.shape[1])
     trace.values[0] = trace.values[:, _start(step)] = -np.inf
     trace.values[0, _start(step)] = 0
     states[0, part[1] : part[2]] = leaves.shape[2] - 1

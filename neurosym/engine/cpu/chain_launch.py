@@ -1,7 +1,6 @@
 """Preparing a chain's step for its CPU kernels, and handing rows to threads."""
 
 import math
-from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -16,7 +15,7 @@ from neurosym.engine.cpu import chain_kernels
 from neurosym.engine.cpu.chain_kernels import DOUBTFUL, WIDEST_SPREAD, Step
 from neurosym.engine.cpu.kernels import Matrix
 from neurosym.engine.cpu.launch import ABSENT, DTYPES, VECTOR_BYTES, as_array, workspace
-from neurosym.engine.cpu.threads import run_all, split_rows
+from neurosym.engine.cpu.threads import Threaded, split_rows
 
 _WORK_PER_NODE = 16  # What a node's scalar work costs, in the units of `split_rows`.
 _ROUNDING = {np.float32: 4e-6, np.float64: 1e-12}  # of a log-value
@@ -48,9 +47,7 @@ def _tables(link: Link, lanes: int) -> tuple[Indices | Mask, ...]:
     return link.prepared["cpu", lanes]
 
 
-def _launch(
-    kernel: Callable[..., None], circuit: ChainCircuit, factors: Factors, *arguments: Matrix
-) -> Tensor | None:
+def _launch(kernel: Threaded, circuit: ChainCircuit, factors: Factors, *arguments: Matrix) -> Tensor | None:
     """The root's log-value; `None` if the weights or some row need the general engine."""
     assert factors.leaves is not None
     dtype, in_logs = DTYPES[factors.leaves.dtype], kernel is chain_kernels.best_rows
@@ -76,7 +73,7 @@ def _run(
     logs: Matrix,
     shift: float,
     weights: Matrix,
-    kernel: Callable[..., None],
+    kernel: Threaded,
     arguments: tuple[Matrix, ...],
 ) -> Matrix:
     """The log-value in float64. `weights` are what the kernel multiplies by, or adds for a best path."""
@@ -86,20 +83,15 @@ def _run(
     evidence = ABSENT[dtype] if factors.evidence is None else as_array(factors.evidence)
     nodes, lanes = link.num_nodes, VECTOR_BYTES // leaves.itemsize
     width = -(-nodes // lanes) * lanes
-    parts = split_rows(rows, circuit.num_variables * nodes * (_WORK_PER_NODE + nodes // 4))
+    split = split_rows(rows, circuit.num_variables * nodes * (_WORK_PER_NODE + nodes // 4))
     step_rows, own_rows = 2 * nodes + 1, chain_kernels.scratch_rows(nodes, circuit.num_variables)
-    entries = (step_rows + len(parts) * own_rows) * width
-    memory = workspace.take(entries * leaves.itemsize, dtype)[:entries].reshape(-1, width)
+    memory = workspace.take((step_rows + split.parts * own_rows, width), dtype)
     moves, ends = memory[: 2 * nodes].reshape(2, nodes, width), memory[2 * nodes]
-    scratch = memory[step_rows:].reshape(len(parts), own_rows, width)
+    scratches = memory[step_rows:].reshape(split.parts, own_rows, width)
     step = Step._make((*_tables(link, lanes), logs, moves, ends, shift, (0,) * lanes))
     chain_kernels.fill(step, weights, kernel is chain_kernels.best_rows)
     log_value = np.empty(rows)
-
-    def work(part: int) -> None:
-        kernel(step, scratch[part], (part, *parts[part]), leaves, evidence, log_value, *arguments)
-
-    run_all(work, len(parts))
+    kernel(split, step, scratches, leaves, evidence, log_value, *arguments)
     return log_value
 
 

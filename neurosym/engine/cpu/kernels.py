@@ -36,6 +36,7 @@ from neurosym.engine.cpu.lanes import (
     width_of,
     zero_lanes,
 )
+from neurosym.engine.cpu.threads import Part, Threaded
 
 Matrix = NDArray[Any]
 Vector = Any  # a `Lanes` value
@@ -44,9 +45,8 @@ Table = Any  # a pointer to `Lanes` values
 Int = int | np.int64
 Flag = bool | np.bool_
 
-# A kernel's `part` is its number, its first row and its end row. Kernels allocate nothing,
-# so they need no reference counting.
-kernel = partial(jit, _nrt=False)
+# Kernels allocate nothing, so they need no reference counting.
+kernel = partial(Threaded, _nrt=False)
 helper = partial(jit, _nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True)
 inline = partial(helper, forceinline=True)
 
@@ -116,7 +116,7 @@ def _run_backwards(tile: Tile, number: int) -> tuple[int, int, int, int]:
 
 
 @helper
-def _read(matrix: Matrix, row: int, table: Table) -> None:
+def read_rows(matrix: Matrix, row: int, table: Table) -> None:
     """One vector for each column, from `row` on. Lanes past the end repeat the last row."""
     width, (rows, columns) = width_of(table), matrix.shape
     source, target = pointer_to(matrix), as_scalars(table)
@@ -133,8 +133,8 @@ def _read(matrix: Matrix, row: int, table: Table) -> None:
 
 
 @helper
-def _write(table: Table, matrix: Matrix, row: int) -> None:
-    """The inverse of `_read`."""
+def write_rows(table: Table, matrix: Matrix, row: int) -> None:
+    """The inverse of `read_rows`."""
     width, (rows, columns) = width_of(table), matrix.shape
     source, target = as_scalars(table), pointer_to(matrix)
     used = min(width, rows - row)
@@ -161,7 +161,7 @@ def _load(tile: Tile, matrix: Matrix, row: int, first: Int, count: Int) -> Vecto
     """Fill `count` slots from log-values, from half as many logits, or with ones. Flags NaN rows."""
     values, sigmoids = advance(tile.values, 2 * first), advance(tile.sigmoids, first)
     columns, invalid = matrix.shape[1], tile.zero
-    _read(matrix, row, tile.staging)
+    read_rows(matrix, row, tile.staging)
     if columns == 0:
         for slot in range(count):
             values[2 * slot], values[2 * slot + 1] = tile.zero + 1.0, tile.zero
@@ -225,7 +225,7 @@ def _upward(
         tile.undefined[0] = _load(tile, weights, row, np.int64(tile.num_leaves), np.int64(tile.num_weights))
     invalid = tile.undefined[0] + _load(tile, leaves, row, np.int64(0), np.int64(tile.num_leaves))
     values[2 * one], values[2 * one + 1] = zero + 1.0, zero
-    _read(evidence, row, tile.staging)
+    read_rows(evidence, row, tile.staging)
     at = 1
     for variable in range(evidence.shape[1]):
         for state in range(tile.cardinalities[variable]):
@@ -368,25 +368,25 @@ def _gradients(tile: Tile, first: Int, count: Int, columns: int) -> Table:
 
 @kernel
 def flow_kernel(
+    part: Part,
     code: Indices,
-    workspace: Matrix,
+    workspaces: Matrix,
     lanes: tuple[int, ...],
-    part: tuple[int, int, int],
     inputs: tuple[Matrix, Matrix, Matrix],
     log_value: Matrix,
     scale: Matrix,
     leaf_flows: Matrix,
     weight_flows: Matrix,
 ) -> None:
-    tile = _open(code, workspace, lanes)
+    tile = _open(code, workspaces[part[0]], lanes)
     keep, summed = leaf_flows.shape[1] + weight_flows.shape[1] > 0, scale.shape[1] > 0
     for row in range(part[1], part[2], len(lanes)):
         seed = _upward(tile, inputs, row, row > part[1], np.bool_(False), keep, log_value)
         if keep:
-            _read(scale, row, tile.staging)
+            read_rows(scale, row, tile.staging)
             _start(tile, tile.flows, seed * tile.staging[0] if summed else seed, summed and row > part[1])
             _downward(tile)
-            _write(
+            write_rows(
                 _gradients(tile, np.int64(0), np.int64(tile.num_leaves), leaf_flows.shape[1]), leaf_flows, row
             )
         if keep and (not summed or row + len(lanes) >= part[2]):
@@ -397,21 +397,21 @@ def flow_kernel(
                 for index in range(weight_flows.shape[1] * len(lanes)):
                     weight_flows[part[0], index // len(lanes)] += as_scalars(table)[index]
             else:
-                _write(table, weight_flows, row)
+                write_rows(table, weight_flows, row)
 
 
 @kernel
 def mean_log_kernel(
+    part: Part,
     code: Indices,
-    workspace: Matrix,
+    workspaces: Matrix,
     lanes: tuple[int, ...],
-    part: tuple[int, int, int],
     inputs: tuple[Matrix, Matrix, Matrix],
     log_value: Matrix,
     result: Matrix,
 ) -> None:
     """The sum, over the leaves and weights, of flow times log-value."""
-    tile = _open(code, workspace, lanes)
+    tile = _open(code, workspaces[part[0]], lanes)
     for row in range(part[1], part[2], len(lanes)):
         seed = _upward(tile, inputs, row, row > part[1], np.bool_(False), np.bool_(True), log_value)
         _start(tile, tile.flows, seed, False)
@@ -422,15 +422,15 @@ def mean_log_kernel(
             log = small_log(mantissa_of(mantissa)) + (exponent + exponent_of(mantissa)) * LN2
             total += if_less(0.0, flow, flow * log, 0.0)
         tile.staging[0] = total
-        _write(tile.staging, result, row)
+        write_rows(tile.staging, result, row)
 
 
 @kernel
 def state_kernel(
+    part: Part,
     code: Indices,
-    workspace: Matrix,
+    workspaces: Matrix,
     lanes: tuple[int, ...],
-    part: tuple[int, int, int],
     inputs: tuple[Matrix, Matrix, Matrix],
     log_value: Matrix,
     states: Matrix,
@@ -438,7 +438,7 @@ def state_kernel(
     seed: int,
 ) -> None:
     """`states` is `(draws, rows, variables)`. A draw depends on its place alone, not on the tiling."""
-    tile, rows = _open(code, workspace, lanes), len(log_value)
+    tile, rows = _open(code, workspaces[part[0]], lanes), len(log_value)
     for row in range(part[1], part[2], len(lanes)):
         _upward(tile, inputs, row, row > part[1], not draw, np.bool_(True), log_value)
         for index in range(len(states)):
@@ -449,7 +449,7 @@ def state_kernel(
                 for state in range(1, tile.cardinalities[variable]):
                     chosen += tile.flows[leaf + state] * state
                 tile.staging[variable], leaf = chosen, leaf + tile.cardinalities[variable]
-            _write(tile.staging, states[index], row)
+            write_rows(tile.staging, states[index], row)
 
 
 @inline
@@ -459,10 +459,10 @@ def _edge_sum(tile: Tile, table: Table, edge: int) -> Vector:
 
 @kernel
 def tangent_kernel(
+    part: Part,
     code: Indices,
-    workspace: Matrix,
+    workspaces: Matrix,
     lanes: tuple[int, ...],
-    part: tuple[int, int, int],
     inputs: tuple[Matrix, Matrix, Matrix],
     log_value: Matrix,
     direction: Matrix,
@@ -472,13 +472,13 @@ def tangent_kernel(
     """How the flows of the leaves and weights change as their log-values move along `direction`,
     plus `scale` times the flows.
     """
-    tile = _open(code, workspace, lanes)
+    tile = _open(code, workspaces[part[0]], lanes)
     # The values are spent once the shares are known, so tangents take their place.
     tangents, flows, shares = tile.values, tile.flows, tile.tape
     gaps = advance(shares, tile.num_shares)
     for row in range(part[1], part[2], len(lanes)):
         seed = _upward(tile, inputs, row, np.bool_(False), np.bool_(False), np.bool_(True), log_value)
-        _read(direction, row, tangents)
+        read_rows(direction, row, tangents)
         tangents[direction.shape[1]] = tile.zero
         at = 0
         for run in range(tile.num_runs):
@@ -498,7 +498,7 @@ def tangent_kernel(
                 node, edge = node + 1, edge + arity
 
         _start(tile, flows, seed, False)
-        _read(scale, row, tile.staging)
+        read_rows(scale, row, tile.staging)
         _start(tile, tangents, seed * tile.staging[0], False)
         for run in range(tile.num_runs - 1, -1, -1):
             arity, node, end, edge = _run_backwards(tile, run)
@@ -513,4 +513,4 @@ def tangent_kernel(
                 for i in range(arity):
                     _send(tile, flows, edge + i, shares[at + i] * flow)
                     _send(tile, tangents, edge + i, shares[at + i] * (change + flow * gaps[at + i]))
-        _write(tangents, result, row)
+        write_rows(tangents, result, row)

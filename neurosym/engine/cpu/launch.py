@@ -1,7 +1,7 @@
 """The CPU backend: it keeps workspaces and hands tiles of rows to threads."""
 
+import math
 import threading
-from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -18,13 +18,14 @@ from neurosym.engine.cpu.kernels import (
     workspace_vectors,
 )
 from neurosym.engine.cpu.programs import Program, program_of
-from neurosym.engine.cpu.threads import run_all, split_rows
+from neurosym.engine.cpu.threads import Threaded, split_rows
 
 VECTOR_BYTES = 64
 _WORKSPACE_BYTES = 1 << 30  # for each thread; past it, rows go one at a time
 _ALIGNED_FROM = 4096  # entries
 _SINGLE_ROW_EDGES = 20_000  # below it, one row is no faster alone than in a tile
 DTYPES: dict[torch.dtype, type[np.floating]] = {torch.float32: np.float32, torch.float64: np.float64}
+_ITEM_BYTES = {dtype: np.dtype(dtype).itemsize for dtype in DTYPES.values()}
 #: What a kernel is given for a matrix that is `None`.
 ABSENT = {dtype: np.empty((1, 0), dtype) for dtype in DTYPES.values()}
 
@@ -34,20 +35,19 @@ class _Workspace(threading.local):
 
     memory: Matrix = np.empty(0, np.uint8)
 
-    def take(self, size: int, dtype: type[np.floating]) -> Matrix:
+    def take(self, shape: tuple[int, ...], dtype: type[np.floating]) -> Matrix:
+        """It starts at a whole vector."""
+        size = math.prod(shape) * _ITEM_BYTES[dtype]
         if len(self.memory) < size:
-            block = np.empty(size + 2 * VECTOR_BYTES, np.uint8)
-            start = -block.ctypes.data % VECTOR_BYTES
-            self.memory = block[start : start + len(block) // VECTOR_BYTES * VECTOR_BYTES - VECTOR_BYTES]
-        return self.memory.view(dtype)
+            block = np.empty(size + VECTOR_BYTES, np.uint8)
+            self.memory = block[-block.ctypes.data % VECTOR_BYTES :]
+        return np.ndarray(shape, dtype, self.memory)
 
 
 workspace = _Workspace()
 
 
-def _launch(
-    kernel: Callable[..., None], program: Program, factors: Factors, tapes: int, *arguments: object
-) -> Tensor:
+def _launch(kernel: Threaded, program: Program, factors: Factors, tapes: int, *arguments: object) -> Tensor:
     """Run a kernel that needs this many tapes, and return the root's log-value."""
     template, edges = factors.template(), program.num_edges
     rows, dtype = template.shape[0], DTYPES[template.dtype]
@@ -59,15 +59,9 @@ def _launch(
     alone = (rows == 1 and edges > _SINGLE_ROW_EDGES) or vectors * VECTOR_BYTES > _WORKSPACE_BYTES
     lanes = (0,) * (1 if alone else VECTOR_BYTES // log_value.itemsize)
 
-    parts, size = split_rows(rows, edges + 2 * program.num_factors, len(lanes)), vectors * len(lanes)
-    memory = workspace.take(len(parts) * size * log_value.itemsize, dtype)
-
-    def work(part: int) -> None:
-        kernel(
-            program.code, memory[part * size :], lanes, (part, *parts[part]), inputs, log_value, *arguments
-        )
-
-    run_all(work, len(parts))
+    split = split_rows(rows, edges + 2 * program.num_factors, len(lanes))
+    memory = workspace.take((split.parts, vectors * len(lanes)), dtype)
+    kernel(split, program.code, memory, lanes, inputs, log_value, *arguments)
     return torch.from_numpy(log_value)
 
 
