@@ -16,15 +16,17 @@ import llvmlite.binding as llvm  # noqa: E402
 import torch  # noqa: E402
 
 import neurosym as ns  # noqa: E402
-from neurosym.engine.cpu import chain_kernels, kernels  # noqa: E402
+from neurosym.engine.cpu import chain_kernels, kernels, plain_kernel  # noqa: E402
 
 TARGETS = ("aarch64-unknown-linux-gnu", "arm64-apple-macosx11", "x86_64-pc-windows-msvc")
 ENTRIES = [getattr(kernels, f"{name}_kernel") for name in ("flow", "state", "tangent")]
-ENTRIES += [chain_kernels.flow_rows, chain_kernels.best_rows]
+ENTRIES += [chain_kernels.flow_rows, chain_kernels.best_rows, plain_kernel.plain_kernel]
 
 for dtype in (torch.float32, torch.float64):
     logits = torch.randn(4, 3, dtype=dtype, requires_grad=True)
-    rows = ns.ConstrainedBernoulli(ns.Constraint.parse("a | b | c"), logits)
+    rules = ns.Constraint.parse("a | b | c")
+    ns.SemanticLoss(rules)(logits)
+    rows = ns.ConstrainedBernoulli(rules, logits)
     rows.mean.sum().backward()
     rows.decode()
     rows.sample()
@@ -36,7 +38,7 @@ llvm.initialize_all_targets()
 llvm.initialize_all_asmprinters()
 for triple in TARGETS:
     machine, count, vector_lines = llvm.Target.from_triple(triple).create_target_machine(), 0, 0
-    for kernel in ENTRIES:
+    for kernel in (entry.compiled for entry in ENTRIES):
         assert kernel.signatures, kernel
         for code in kernel.inspect_llvm().values():
             assert not (own := set(re.findall(r"llvm\.x86[\w.]+", code))), own

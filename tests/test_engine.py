@@ -6,8 +6,14 @@ from oracle import random_constraint
 
 import neurosym as ns
 from neurosym import engine
-from neurosym.engine import levelwise
+from neurosym.engine import levelwise, shortcut
 from neurosym.engine.cpu import launch as cpu
+
+
+@pytest.fixture(params=["shortcut", "passes"])
+def either_route(request, monkeypatch):
+    if request.param == "passes":
+        monkeypatch.setattr(shortcut, "_MOST_EDGES", 0)
 
 
 def loss_and_gradient(constraint, logits):
@@ -25,7 +31,7 @@ def on_reference(constraint, logits):
 @pytest.mark.parametrize(
     "build", [lambda: ns.cell_path(9, 9), lambda: ns.exactly(20, 300), lambda: ns.permutation(6)]
 )
-def test_tiles_and_threads_on_large_circuits(build, rows, two_threads):
+def test_tiles_and_threads_on_large_circuits(build, rows, two_threads, either_route):
     constraint = build()
     logits = 3 * torch.randn(rows, len(constraint.outputs))
     torch.testing.assert_close(
@@ -46,6 +52,7 @@ def test_a_batch_beyond_the_workspace_goes_in_pieces(backend, device, monkeypatc
     constraint, logits = ns.exactly(2, 4), torch.randn(3, 4, device=device)
     expected = on_reference(constraint, logits)
     monkeypatch.setattr(levelwise, "WORKSPACE_ELEMENTS", 80)
+    monkeypatch.setattr(shortcut, "_MOST_EDGES", 0)
     monkeypatch.setattr(cpu, "_WORKSPACE_BYTES", 100)
     if backend == "triton":
         monkeypatch.setattr("neurosym.engine.gpu.tiling.WORKSPACE_SLOTS", 80)

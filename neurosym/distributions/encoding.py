@@ -2,13 +2,16 @@
 
 import math
 from collections.abc import Mapping
+from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from neurosym import engine
 from neurosym.circuit import AnyCircuit
+from neurosym.circuit.circuit import Indices
 from neurosym.columns import Columns, Heads
 from neurosym.distributions.parameters import Parameters
 from neurosym.distributions.softmaxes import Choice, Softmaxes
@@ -86,6 +89,13 @@ class Outputs(Encoding):
             )
             constraint.encodings[key] = cls(variables, circuit, key if isinstance(key, int) else None)
         return constraint.encodings[key]
+
+    @cached_property
+    def layout(self) -> Indices:
+        """`(runs, 3)`: the states, the logits and the number of like variables. Inputs have no logits."""
+        outputs = [(choice.states, choice.logits, count) for choice, count in self.softmaxes.runs]
+        inputs = [(choice.states, 0, count) for choice, count in self._inputs.runs]
+        return np.array(outputs + inputs, np.int32)
 
     def flatten(self, heads: Heads, what: str) -> Tensor:
         """A network's outputs as `(..., width)`, in a dtype that the engine takes."""

@@ -22,6 +22,7 @@ from neurosym.engine.passes import (
     log_value,
     total_flows,
 )
+from neurosym.engine.shortcut import Reduction, shortcut_loss, takes_shortcut
 
 __all__ = [
     "LEAVES",
@@ -31,6 +32,7 @@ __all__ = [
     "Factors",
     "Flows",
     "Form",
+    "Reduction",
     "best_state",
     "best_states",
     "choice_entropy",
@@ -41,6 +43,8 @@ __all__ = [
     "may_launch",
     "on_device",
     "ruled_out",
+    "shortcut_loss",
+    "takes_shortcut",
     "total_flows",
     "use_backend",
     "uses_triton",

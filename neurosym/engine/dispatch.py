@@ -78,6 +78,11 @@ def uses_triton(values: Tensor) -> bool:
     return _forced[-1] == "triton" if _forced else runs_kernels(values)
 
 
+def uses_numba(values: Tensor) -> bool:
+    """Whether the CPU's kernels may be called on these values directly."""
+    return values.is_cpu and not is_traced() and (not _forced or _forced[-1] == "numba")
+
+
 def may_launch(values: Tensor) -> bool:
     """Whether a kernel that is no torch operator can take these values."""
     return not is_traced() and uses_triton(values)

@@ -1,5 +1,6 @@
-"""The sizes at which logits are taken for masks, such as -1e38, and scaled down to fit float64."""
+"""What fits float64: the sizes at which logits are taken for masks, such as -1e38, and are scaled down."""
 
 UNCHANGED = 2e9  # Masks of up to this size fit float64 as they are.
 LARGEST = 1e12  # Thousands of these still leave float64 some digits after the point.
 NEVER = 1000  # nats by which an outcome is too unlikely ever to be drawn
+SMALLEST_PLAIN = 1e-280  # Beside a probability this large, all that underflows is nothing.

@@ -106,19 +106,24 @@ def _build(circuit: Circuit, skip_free: bool) -> Schedule:
         *arrays, _free_nodes(circuit), circuit.one, one, skip_free, coefficients, cores, starts, edges
     )
 
-    arities = np.diff(starts[: count + 1])
     depths: Indices = np.full(one + 1 + count, -1, np.int32)
     _find_depths(starts, edges, one, depths)
     depths = depths[one + 1 :]
-    order = np.flatnonzero(depths >= 0)
-    order = order[np.lexsort((arities[order], -depths[order]))]
-    arities, depths = arities[order], depths[order]
+    return arranged(circuit, starts[: count + 1], edges, np.where(depths < 0, -1, depths.max() - depths))
+
+
+def arranged(circuit: AnyCircuit, starts: Indices, edges: Indices, heights: Indices) -> Schedule:
+    """Inner nodes sorted by height and arity. Each is higher than its children; those at -1 are left out."""
+    one, count, arities = circuit.one + circuit.num_weights, len(heights), np.diff(starts)
+    order = np.flatnonzero(heights >= 0)
+    order = order[np.lexsort((arities[order], heights[order]))]
+    arities, heights = arities[order], heights[order]
 
     renumbered = np.arange(one + 1 + count, dtype=np.int32)
     renumbered[one + 1 + order] = np.arange(one + 1, one + 1 + len(order))
     new_starts = np.concatenate([[0], np.cumsum(arities)]).astype(np.int32)
     old_edges = np.repeat(starts[order] - new_starts[:-1], arities) + np.arange(new_starts[-1])
-    new_level = np.diff(depths, prepend=-1) != 0
+    new_level = np.diff(heights, prepend=-1) != 0
     run_starts = np.flatnonzero(new_level | (np.diff(arities, prepend=0) != 0))
     runs = np.stack([arities[run_starts], np.diff(run_starts, append=len(order))], axis=1)
     levels = np.append(np.flatnonzero(new_level), len(order)).astype(np.int32)

@@ -1,7 +1,6 @@
 """Losses that need rules, and no labels."""
 
 import math
-from typing import Literal
 
 import numpy as np
 import torch
@@ -13,6 +12,7 @@ from neurosym.columns import Heads
 from neurosym.distributions import precision
 from neurosym.distributions.encoding import Outputs
 from neurosym.distributions.sequence import Positions
+from neurosym.engine import Reduction
 from neurosym.engine.constants import is_exporting
 from neurosym.engine.passes import Context, last_derivative
 from neurosym.frames import Values
@@ -23,7 +23,6 @@ from neurosym.logic.parts import ConstraintParts
 from neurosym.nn.lumping import Lumping
 from neurosym.tensors import broadcast, inspectable, is_transformed, widen
 
-Reduction = Literal["mean", "sum", "none"]
 # In float64 this changes no gradient that float32 can hold, and its square still does not underflow.
 _INFINITESIMAL = 1e-150
 _HARMLESS = 0.5  # as a logit and as a probability, in place of what a mask hides
@@ -84,22 +83,28 @@ class _ConstraintLoss(nn.Module):
                 mask = _per_row(mask, outputs.shape[:-1], "mask").bool()
                 outputs = outputs.where(mask.unsqueeze(-1), _HARMLESS)
             inputs = encoding.variables.known_inputs(given, outputs, mask)
+        if weight is None and mask is None:
+            return self._of_outputs(encoding, outputs, inputs, self.reduction)
+        losses = self._of_outputs(encoding, outputs, inputs, "none")
+        if weight is not None:
+            weight = _per_row(weight, losses.shape, "weight")
+            losses = losses.where(weight != 0, 0) * weight
+        if mask is not None:
+            losses = losses.where(mask, 0)
+            if self.reduction == "mean":
+                return losses.sum() / mask.expand_as(losses).sum().clamp(min=1)
+        return _reduced(losses, self.reduction)
+
+    def _of_outputs(
+        self, encoding: Outputs, outputs: Tensor, inputs: Tensor | None, reduction: Reduction
+    ) -> Tensor:
         if self.from_probabilities:
             losses = self._of_probabilities(encoding, outputs, inputs)
         elif inspectable(outputs) and not engine.uses_triton(outputs):
             losses = self._corrected(self._of_logits(encoding, outputs, inputs), encoding, outputs, inputs)
         else:
             losses = self._unseen(encoding, outputs, inputs)
-        if weight is not None:
-            weight = _per_row(weight, losses.shape, "weight")
-            losses = losses.where(weight != 0, 0) * weight
-        if mask is not None:
-            losses = losses.where(mask, 0)
-        if self.reduction == "none":
-            return losses
-        if self.reduction == "sum":
-            return losses.sum()
-        return losses.mean() if mask is None else losses.sum() / mask.expand_as(losses).sum().clamp(min=1)
+        return _reduced(losses, reduction)
 
     def _of_rows(self, circuit: AnyCircuit, factors: engine.Factors) -> Tensor:
         """The loss of each row of the engine's leaves."""
@@ -175,6 +180,27 @@ class SemanticLoss(_ConstraintLoss):
 
     _lumps_states = True
 
+    def _of_outputs(
+        self, encoding: Outputs, outputs: Tensor, inputs: Tensor | None, reduction: Reduction
+    ) -> Tensor:
+        loss = None if self.from_probabilities else self._by_shortcut(encoding, outputs, inputs, reduction)
+        return super()._of_outputs(encoding, outputs, inputs, reduction) if loss is None else loss
+
+    def _by_shortcut(
+        self, encoding: Outputs, logits: Tensor, inputs: Tensor | None, reduction: Reduction
+    ) -> Tensor | None:
+        lumped = encoding if self._lumping is None else self._lumping.outputs
+        if not engine.takes_shortcut(lumped.support, logits):
+            return None
+
+        def by_passes(own: Tensor, known: Tensor | None) -> Tensor:
+            losses = self._of_leaves(lumped, lumped.independent(own.double(), known))
+            return _reduced(losses, reduction).to(own)
+
+        if self._lumping is not None:
+            logits = self._lumping.logits(logits)
+        return engine.shortcut_loss(lumped.support, lumped.layout, logits, inputs, reduction, by_passes)
+
     def _of_rows(self, circuit: AnyCircuit, factors: engine.Factors) -> Tensor:
         return -engine.log_value(circuit, factors)
 
@@ -246,6 +272,12 @@ def _sequences(
     mask = positions.checked_mask(mask, logits)
     outputs = logits if mask is None else logits.where(mask.unsqueeze(-1), _HARMLESS)
     return positions, widen(outputs).flatten(-2), mask
+
+
+def _reduced(losses: Tensor, reduction: Reduction) -> Tensor:
+    if reduction == "none":
+        return losses
+    return losses.sum() if reduction == "sum" else losses.mean()
 
 
 def _non_negative(losses: Tensor) -> Tensor:

@@ -21,6 +21,7 @@ from numba.extending import intrinsic, lower_builtin, models, register_model, ty
 BLOCK = 8
 #: An intrinsic's signature, and the function that emits its instructions.
 Lowering = tuple[Signature, Callable[..., ir.Value]]
+_FLUSH_TO_ZERO = 1 << 15  # in x86's register MXCSR
 
 
 class Lanes(types.Type):
@@ -223,6 +224,47 @@ def zero_lanes(typing: TypingContext, array: types.Type, shape: types.Type) -> L
     """Zeros in the array's dtype, with as many lanes as the tuple `shape` has items."""
     lanes = Lanes(array.dtype, len(shape))
     return lanes(array, shape), lambda *_: _constant(lanes.floats, 0)
+
+
+@intrinsic
+def converted(typing: TypingContext, a: types.Type, like: types.Type) -> Lowering:
+    """The same numbers in the precision of `like`."""
+
+    def emit(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Sequence[ir.Value]
+    ) -> ir.Value:
+        convert = builder.fpext if a.dtype.bitwidth < like.dtype.bitwidth else builder.fptrunc
+        return convert(values[0], like.floats)
+
+    return like(a, like), emit
+
+
+@intrinsic
+def flush_underflow(typing: TypingContext, is_on: types.Type) -> Lowering:
+    """Set whether this thread rounds subnormal results to zero, and return whether it did.
+
+    Only x86 is told, as some of its processors take a hundred times longer over such numbers.
+    """
+
+    def emit(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Sequence[ir.Value]
+    ) -> ir.Value:
+        _, _, features = context.codegen().magic_tuple()
+        if "+sse2" not in features:
+            return cgutils.false_bit
+        word, flag = cgutils.alloca_once(builder, cgutils.int32_t), cgutils.int32_t(_FLUSH_TO_ZERO)
+        access = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t])
+        store = cgutils.get_or_insert_function(builder.module, access, "llvm.x86.sse.stmxcsr")
+        load = cgutils.get_or_insert_function(builder.module, access, "llvm.x86.sse.ldmxcsr")
+        address = builder.bitcast(word, cgutils.voidptr_t)
+        builder.call(store, [address])
+        before = builder.load(word)
+        with_flag = builder.or_(before, flag)
+        builder.store(builder.select(values[0], with_flag, builder.xor(with_flag, flag)), word)
+        builder.call(load, [address])
+        return builder.icmp_unsigned("==", before, with_flag)
+
+    return types.boolean(types.boolean), emit
 
 
 @intrinsic

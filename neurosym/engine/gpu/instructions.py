@@ -16,6 +16,7 @@ from neurosym.circuit.chain import ChainCircuit
 from neurosym.circuit.circuit import Indices
 from neurosym.circuit.jit import jit
 from neurosym.engine.backend import VALUE, Want
+from neurosym.engine.derivatives import with_derivatives
 from neurosym.engine.pairing import pairs_of
 from neurosym.engine.schedule import Schedule, schedule_of
 
@@ -65,7 +66,7 @@ def _assembled(circuit: AnyCircuit, schedule: Schedule, want: Want) -> Instructi
     edges, starts = schedule.edges[:, : 3 if schedule.num_weights else 2], schedule.starts
     has_derivatives = want.leaves or want.weights
     if has_derivatives:
-        edges, starts = _with_derivatives(schedule, edges, want)
+        edges, starts = with_derivatives(schedule, edges, want)
     pairs = pairs_of(edges, starts, one, keep_copies=not has_derivatives)
     return Instructions(
         code=torch.from_numpy(pairs.edges.transpose(1, 2, 0).copy()),
@@ -76,29 +77,6 @@ def _assembled(circuit: AnyCircuit, schedule: Schedule, want: Want) -> Instructi
         root=int(pairs.numbers[root]),
         longest_walk=0 if has_derivatives else _longest_walk(pairs.edges, one + 2),
     )
-
-
-def _with_derivatives(schedule: Schedule, edges: Indices, want: Want) -> tuple[Indices, Indices]:
-    """The edges and starts of the nodes, followed by their derivatives from the root's to the first leaf's.
-
-    By the product rule, an edge gives each of its factors a copy of itself, in which the derivative of its
-    parent replaces that factor.
-    """
-    one, count = schedule.one, schedule.num_nodes
-    is_wanted = np.repeat(
-        [want.leaves, want.weights, False, True],
-        [schedule.num_leaves, schedule.num_weights, 1, count - one - 1],
-    )
-    used, sides = np.nonzero(is_wanted[edges])
-    from_root = count - 1 - edges[used, sides]
-    parents = np.arange(one + 1, count, dtype=np.int32).repeat(np.diff(schedule.starts))
-    turned = edges[used]
-    turned[np.arange(len(used)), sides] = 2 * count - 1 - parents[used]
-
-    of_root = np.full_like(edges[:1], one)
-    arities = np.bincount(np.append(0, from_root), minlength=count)
-    all_edges = np.concatenate([edges, of_root, turned[np.argsort(from_root, kind="stable")]])
-    return all_edges, np.append(schedule.starts, len(edges) + arities.cumsum())
 
 
 @jit
