@@ -32,7 +32,6 @@ class Blocks(NamedTuple):
     deep: int
     warps: int
     stages: int = 2
-    registers: int | None = None
 
 
 class Tuning(NamedTuple):
@@ -151,7 +150,6 @@ class _Passes:
                 EDGES=blocks.wide,
                 num_warps=blocks.warps,
                 num_stages=blocks.stages,
-                maxnreg=blocks.registers,
                 **self.products,
             )
 
@@ -187,7 +185,6 @@ class _Passes:
             ADDED=min(blocks.tall, _ADDED_BY_A_WARP * blocks.warps // blocks.wide),
             num_warps=blocks.warps,
             num_stages=blocks.stages,
-            maxnreg=blocks.registers,
             **self.products,
         )
 
