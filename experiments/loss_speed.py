@@ -32,6 +32,7 @@ import neurosym as ns
 
 COMPILED_BATCHES = (1, 32, 33)  # The last shows that a compile serves other sizes too.
 MOST_CHECKED = 32  # rows, of KLay against ours
+TRAINED_LOGIT = 14
 MOST_WORK = {"cpu": 2.5e8, "cuda": 1.6e9}  # edges times rows that fit KLay in memory
 
 
@@ -48,7 +49,7 @@ class Timing(NamedTuple):
 
 
 def loss_in(library, name, constraint, options):
-    if library == "neurosym":
+    if library in ("neurosym", "trained"):
         return ns.SemanticLoss(constraint)
     if library == "floor":
         return lambda z: -logsigmoid(z).mean()
@@ -73,7 +74,11 @@ def prepared(library, name, constraint, options):
     batches = [batch for batch in options.batches if not is_peer or fits_klay(constraint, batch, device)]
 
     def logits(batch):
-        return torch.randn(batch, constraint.width, device=device, requires_grad=True)
+        noise = torch.randn(batch, constraint.width, device=device)
+        if library == "trained":  # Such a network is sure of some valid output.
+            valid = ns.ConstrainedBernoulli(constraint, noise[0]).mode
+            noise += TRAINED_LOGIT * (2 * valid - 1)
+        return noise.requires_grad_()
 
     def check(batch):
         z = logits(batch)
@@ -161,20 +166,21 @@ def summary(label, ratios):
 
 def cpu_table(constraints, compiled, options):
     """Each library has a new process, so that its memory can be told."""
-    times = ["ms", "KLay ms", "compiled ms", "ratio", "floor ms"]
+    times = ["ms", "KLay ms", "compiled ms", "ratio", "trained ms", "floor ms"]
     header("circuit", "edges", "batch", *times, "moved MB", "peak MB", "KLay MB")
     ratios = {}
     for name, constraint in constraints.items():
-        results = [Apart(library, name, constraint, options)() for library in ("neurosym", "klay", "floor")]
+        libraries = ("neurosym", "trained", "klay", "floor")
+        results = [Apart(library, name, constraint, options)() for library in libraries]
         results.append(compiled[name]())
         arities = constraint.circuit.arities
         for batch in options.batches:
-            ours, klay, floor, fused = (each[batch] for each in results)
+            ours, trained, klay, floor, fused = (each[batch] for each in results)
             times = [ours.eager_ms, klay.eager_ms, fused.eager_ms]
             ratios[name, batch] = ratio(*times)
             # The logits in, their gradients out, and each choice's share written once and read once.
             moved = 8 * batch * (constraint.width + int(arities[arities > 1].sum())) / 1e6
-            rest = [floor.eager_ms, moved, ours.megabytes, klay.megabytes]
+            rest = [trained.eager_ms, floor.eager_ms, moved, ours.megabytes, klay.megabytes]
             line(name, constraint.size, batch, *times, ratios[name, batch], *rest)
     print()
     summary("Batch 1", [each for (_, batch), each in ratios.items() if batch == 1])
