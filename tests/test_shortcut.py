@@ -148,7 +148,7 @@ def test_the_callers_rounding_is_left_as_it_was(flushes):
 def large_queries(_=None):
     """Lists, which pass between processes more simply than tensors."""
     torch.set_num_threads(2)
-    rules, logits = ns.exactly(5, 30), torch.from_numpy(np.random.default_rng(0).normal(size=(500, 30)))
+    rules, logits = ns.exactly(40, 90), torch.from_numpy(np.random.default_rng(0).normal(size=(300, 90)))
     dist = ns.ConstrainedBernoulli(rules, logits)
     return [ns.SemanticLoss(rules, "none")(logits).tolist(), dist.log_partition.tolist()]
 

@@ -27,6 +27,7 @@ from neurosym.engine.cpu.lanes import Lowering
 
 Part = tuple[int, int, int]  # its number, its first row and its end row
 _WORK_PER_THREAD = 20_000  # edges times rows that repay a thread
+_WORK_PER_POOL_THREAD = 150_000  # A plain pool's threads have to be woken, and to take the GIL.
 _IMPORTED_IN = os.getpid()
 _NO_TEAM = 0
 _TASK = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t])
@@ -44,6 +45,8 @@ class Split(NamedTuple):
 def split_rows(rows: int, work_per_row: int, tile: int = 1) -> Split:
     """Into parts of whole tiles, for as many threads as the job repays."""
     tiles, threads = -(-rows // tile), rows * work_per_row // _WORK_PER_THREAD
+    if threads > 1 and isinstance(_team(os.getpid()), ThreadPoolExecutor):
+        threads = rows * work_per_row // _WORK_PER_POOL_THREAD
     if tiles <= 1 or threads <= 1:
         return Split(rows, rows, 1)
     rows_each = -(-tiles // min(threads, torch.get_num_threads())) * tile
@@ -68,11 +71,13 @@ class Threaded:
         team = _NO_TEAM if parts == 1 else _team(os.getpid())
         if isinstance(team, int):
             return self.compiled(team, torch.get_num_threads(), (0, parts, rows_each, rows), *arguments)
-        calls = [
-            team.submit(self.compiled, _NO_TEAM, 1, (part, part + 1, rows_each, rows), *arguments)
-            for part in range(parts)
-        ]
-        for call in wait(calls).done:
+        first, *others = [(_NO_TEAM, 1, (part, part + 1, rows_each, rows)) for part in range(parts)]
+        calls = [team.submit(self.compiled, *own, *arguments) for own in others]
+        try:
+            self.compiled(*first, *arguments)
+        finally:  # The next call must not find them still in the workspace.
+            wait(calls)
+        for call in calls:
             call.result()
 
 
