@@ -48,7 +48,7 @@ def _assembled(circuit: Circuit, has_gradient: bool) -> PlainProgram:
     words = factors.view(np.int64).ravel()
     nodes = np.insert(words, whole.starts[:-2], targets)
     runs = whole.runs[:-1]
-    header = [circuit.one, num_slots + 1, len(runs), len(results)]
+    header = [one, num_slots + 1, len(runs), len(results)]
     code = np.concatenate([header, of_results[:, 0], runs.ravel(), nodes], dtype=np.int64)
     return PlainProgram(code, num_slots + 1, len(factors))
 
