@@ -10,7 +10,7 @@ from torch.nn.functional import grid_sample, interpolate
 from neurosym.training.images import SIDE, WHITE
 
 _KNOTS = 4  # on each side of the grid that bends an image
-_MIDDLE = 0.55  # of a side
+_MIDDLE = 0.35  # of a side. Strokes so near the centre often make a plain 7 a crossed one.
 _GENTLE = 0.4  # of the usual warp
 
 

@@ -50,7 +50,8 @@ class SemiSupervised(RuleTask):
         "trainer.lr": 0.01,
         "trainer.weight_decay": 0.1,
     }
-    method_defaults: ClassVar = {"semantic_loss": {"trainer.epochs": 15}}
+    # A way of writing that no label shows may start in the wrong class, and takes long to leave it.
+    method_defaults: ClassVar = {"semantic_loss": {"trainer.epochs": 25}}
     objective = "accuracy"
 
     def load(self, config: Config) -> Problem:
