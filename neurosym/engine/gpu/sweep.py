@@ -33,7 +33,6 @@ from neurosym.engine.masks import SMALLEST_PLAIN
 #: What a sweep is for. All but the first keep a note beside each slot: its tangent, or else by how much
 #: its second edge outweighs its first.
 SUMS, TANGENTS, DRAWS, BEST = map(tl.constexpr, range(4))
-# Each underflow takes at most 1e-308 from the root, which is lost in rounding beside this.
 _SMALLEST_PLAIN = tl.constexpr(SMALLEST_PLAIN)
 ARRIVALS_APART = tl.constexpr(16)  # so that each team's counter has its own cache line
 
