@@ -112,6 +112,16 @@ def test_agreement_against_enumeration():
     torch.testing.assert_close(*(torch.autograd.grad(each, logits) for each in (loss, expected)))
 
 
+def test_views_that_cannot_keep_the_rules_have_no_gradient():
+    rules, logits = ns.Constraint.parse("input on: bool\non -> a\na | b"), torch.randn(2, 2, 2)
+    logits[..., 0] = -math.inf
+    logits.requires_grad_()
+    loss = ns.AgreementLoss(rules)(*logits, torch.tensor([[1], [0]]))
+    [gradient] = torch.autograd.grad(loss, logits)
+    assert loss == math.inf and not gradient[:, 0].any()
+    torch.testing.assert_close(gradient[:, 1, 1], -(-logits[:, 1, 1]).sigmoid() / 2)
+
+
 def test_frequencies_pull_rows_away_from_one_answer():
     rules, logits = ns.exactly(1, 2), torch.tensor([[1.0, -1.0]]).repeat(8, 1).requires_grad_()
 

@@ -42,7 +42,7 @@ class AgreementLoss(nn.Module):
     def __init__(self, constraint: Constraint, *, frequencies: Tensor | ArrayLike | None = None) -> None:
         super().__init__()
         self.constraint, self.outputs = constraint, Outputs.of(constraint)
-        self.semantic, self.batch_mean = SemanticLoss(constraint), BatchMean()
+        self.semantic, self.batch_mean = SemanticLoss(constraint, "none"), BatchMean()
         if frequencies is not None:
             frequencies = torch.as_tensor(frequencies)
             if frequencies.shape != (constraint.width,):
@@ -62,7 +62,9 @@ class AgreementLoss(nn.Module):
         both = first + second
         if self.frequencies is not None:
             both = both + self._offsets(both.detach(), given, self.frequencies)
-        return self.semantic(both, given) + self._disagreement(first, second, both).mean()
+        of_rules = self.semantic(both, given)
+        of_views = self._disagreement(first, second, both).where(of_rules != math.inf, 0)
+        return (of_rules + of_views).mean()
 
     def _disagreement(self, first: Tensor, second: Tensor, both: Tensor) -> Tensor:
         """Minus the log-probability of equal draws. By Bayes' rule, any state of an output gives it."""
