@@ -55,6 +55,17 @@ def test_every_public_name_loads():
     assert all(getattr(module, name) for module in (ns, ns.pc) for name in module.__all__)
 
 
+def test_losses_and_layers_do_not_import_the_compiler_of_torch():
+    script = """
+import sys, torch, neurosym as ns
+rules, x = ns.exactly(1, 3), torch.zeros(2, 3, requires_grad=True)
+ns.SemanticLoss(rules)(x).backward()
+ns.SemanticProbabilisticLayer(3, rules)(x).decode()
+print("torch._dynamo" in sys.modules)
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["False"]
+
+
 def test_files_of_format_version_1():
     assert ns.Constraint.load(STORED / "rules.circuit").violations([[1, 0]], [[0]]) == [
         ["line 1: cat -> pet"]

@@ -16,7 +16,6 @@ _kept: dict[str, AnyCircuit | Link] = {}
 _keeping = threading.Lock()
 
 
-@torch.compiler.assume_constant_result
 def packed(key: str) -> Tensor:
     """The bytes of an archive."""
     owner = live[key]

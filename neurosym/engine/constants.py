@@ -2,14 +2,15 @@
 
 import builtins
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import torch
 
 from neurosym.circuit.circuit import live
 
+Result = TypeVar("Result")
 #: `torch.export` replaces these while it traces, and numba cannot load or compile beside the replacements.
 _ORIGINALS = [(builtins, "min", min), (builtins, "max", max), (math, "pow", math.pow)]
 
@@ -18,23 +19,30 @@ class Keyed(Protocol):
     key: str
 
 
+def untraced(function: Callable[..., Result], *arguments: object) -> Result:
+    """`torch.compile` runs this call, and takes its result for a constant."""
+    if not torch.compiler.is_compiling():
+        return function(*arguments)
+    from neurosym.engine.assumed import assumed_constant
+
+    return assumed_constant(function, *arguments)
+
+
 def computed(owner: Keyed, name: str) -> Any:
     """The value of a `cached_property`."""
     if torch.compiler.is_compiling():
-        _compute(owner.key, name)
+        untraced(_compute, owner.key, name)
     return getattr(owner, name)
 
 
-@torch.compiler.assume_constant_result  # So `torch.compile` runs it, and does not trace it.
 def _compute(key: str, name: str) -> None:
     with original_builtins():
         getattr(live[key], name)
 
 
-@torch.compiler.assume_constant_result
 def is_exporting() -> bool:
     """Inside `torch.compile`, torch 2.11's own says yes."""
-    return torch.compiler.is_exporting()
+    return untraced(torch.compiler.is_exporting)
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from torch import Tensor
 from neurosym.circuit import AnyCircuit
 from neurosym.engine.backend import Counts, Factors, Form, check_factors
 from neurosym.engine.carrying import circuit_of, packed
-from neurosym.engine.constants import is_exporting
+from neurosym.engine.constants import is_exporting, untraced
 from neurosym.tensors import is_traced
 
 Pass = TypeVar("Pass", bound=Callable[..., Any])
@@ -61,7 +61,7 @@ def operator(
             if is_exporting():
                 if is_plain():
                     return function(circuit, factors.each(Tensor.detach), *rest)
-                program = packed(circuit.key)
+                program = untraced(packed, circuit.key)
             sizes = [circuit.num_variables, circuit.one, circuit.num_weights]
             lists = [list(argument) if isinstance(argument, tuple) else argument for argument in rest]
             return traced(circuit.key, program, sizes, *factors.matrices, list(factors.form), *lists)
