@@ -16,11 +16,12 @@ import llvmlite.binding as llvm  # noqa: E402
 import torch  # noqa: E402
 
 import neurosym as ns  # noqa: E402
-from neurosym.engine.cpu import chain_kernels, kernels, plain_kernel  # noqa: E402
+from neurosym.engine.cpu import chain_kernels, kernels, plain_kernels  # noqa: E402
 
 TARGETS = ("aarch64-unknown-linux-gnu", "arm64-apple-macosx11", "x86_64-pc-windows-msvc")
 ENTRIES = [getattr(kernels, f"{name}_kernel") for name in ("flow", "state", "tangent")]
-ENTRIES += [chain_kernels.flow_rows, chain_kernels.best_rows, plain_kernel.plain_kernel]
+ENTRIES += [chain_kernels.flow_rows, chain_kernels.best_rows]
+ENTRIES += [plain_kernels.circuit_kernel, plain_kernels.chain_kernel]
 
 for dtype in (torch.float32, torch.float64):
     logits = torch.randn(4, 3, dtype=dtype, requires_grad=True)
@@ -31,6 +32,7 @@ for dtype in (torch.float32, torch.float64):
     rows.decode()
     rows.sample()
     layer = ns.SequenceLayer(3, ns.Automaton.from_regex("(a b)*", ["a", "b"])).to(dtype)
+    ns.SemanticLoss(layer.automaton)(logits[:, :2])
     sequences = layer(logits[None])
     sequences.log_prob(sequences.decode()).sum().backward()
 

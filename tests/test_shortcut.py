@@ -1,10 +1,11 @@
-"""The semantic loss in plain float64 on the CPU, and the threads that all CPU kernels share."""
+"""The losses in plain float64 on the CPU, and the threads that all CPU kernels share."""
 
 import itertools
 import math
 import multiprocessing
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -12,7 +13,8 @@ import torch
 from torch.nn.functional import logsigmoid
 
 import neurosym as ns
-from neurosym.engine.cpu import launch, threads
+from neurosym.engine import dispatch
+from neurosym.engine.cpu import threads
 
 MIXED = """
 output sale: bool
@@ -29,7 +31,8 @@ size = S or side = right or season != 0
 
 @pytest.fixture
 def without_passes(monkeypatch):
-    monkeypatch.setattr(launch, "flows", None)
+    for name in ("flows", "mean_log"):
+        monkeypatch.setattr(dispatch, name, None)
 
 
 def with_gradient(loss, logits, *given):
@@ -38,21 +41,33 @@ def with_gradient(loss, logits, *given):
     return value.detach(), torch.autograd.grad(value.sum(), logits)[0]
 
 
-def mixed_by_enumeration(logits, given):
+def mixed_states(logits, given):
+    """Each state's log-probability `(..., states)`, and whether it keeps the rules."""
+    sale, size, side, new, unused = logits.double().split([1, 3, 2, 1, 1], -1)
+    sale, new, unused = (logsigmoid(torch.cat([-z, z], -1)) for z in (sale, new, unused))
+    size, side, (season, member) = size.log_softmax(-1), side.log_softmax(-1), given[..., None].unbind(-2)
+    a, b, c, d, e = torch.cartesian_prod(*map(torch.arange, (2, 3, 2, 2, 2))).T
+    holds = (
+        ((member == 1) | (a == 0) | (b != 2))
+        & ((season != 1) | ((d == 1) & (c == 0)))
+        & ((season != 0) | (b == 0) | (c == 1))
+    )
+    return sale[..., a] + size[..., b] + side[..., c] + new[..., d] + unused[..., e], holds
+
+
+def semantic_loss_of(logs, holds):
     """From the states that break the rules where those are the lighter, so that no digit is lost."""
-    sale, size, side, new, _ = logits.double().split([1, 3, 2, 1, 1], -1)
-    sale, new = (logsigmoid(torch.cat([-z, z], -1)).exp() for z in (sale, new))
-    size, side, (season, member) = size.softmax(-1), side.softmax(-1), given.unbind(-1)
-    kept = broken = 0
-    for a, b, c, d in itertools.product(range(2), range(3), range(2), range(2)):
-        holds = (
-            ((member == 1) | (a == 0 or b != 2))
-            & ((season != 1) | (d == 1 and c == 0))
-            & ((season != 0) | (b == 0 or c == 1))
-        )
-        mass = sale[..., a] * size[..., b] * side[..., c] * new[..., d]
-        kept, broken = kept + mass * holds, broken + mass * ~holds
+    kept, broken = (logs.exp() * holds).sum(-1), (logs.exp() * ~holds).sum(-1)
     return -torch.where(kept < 0.5, kept.log(), (-broken.clamp(max=0.75)).log1p())
+
+
+def entropy_of(logs, holds):
+    given_the_rules = logs.where(holds, -1e300).log_softmax(-1)
+    return -(given_the_rules.exp() * given_the_rules.where(holds, 0)).sum(-1)
+
+
+def mixed_by_enumeration(logits, given):
+    return semantic_loss_of(*mixed_states(logits, given))
 
 
 def some_inputs(*batch):
@@ -69,6 +84,83 @@ def test_sigmoids_softmaxes_and_inputs(inputs, size, dtype, tolerance, without_p
     torch.testing.assert_close(found[0], losses.to(dtype), rtol=tolerance, atol=1e-15)
     largest = gradient.abs().amax(-1, keepdim=True)
     assert ((found[1] - gradient).abs() <= tolerance * largest + 1e-15).all()
+
+
+def assert_rows_match(found, expected, tolerance):
+    """Losses and their gradients. Float64 adds up the logs of a few dozen probabilities to 1e-13."""
+    torch.testing.assert_close(found[0].double(), expected[0].double(), rtol=tolerance, atol=1e-13)
+    errors, sizes = (found[1] - expected[1]).abs().flatten(1), expected[1].abs().flatten(1)
+    assert (errors <= tolerance * sizes.amax(1, keepdim=True) + 1e-13).all()
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 5e-5), (torch.float64, 1e-11)])
+@pytest.mark.parametrize("size", [1, 10, 40])
+def test_the_entropy_of_sigmoids_softmaxes_and_inputs(size, dtype, tolerance, without_passes):
+    logits, given = size * torch.randn(35, 8, dtype=dtype), some_inputs(35)
+    loss = ns.EntropyLoss(ns.Constraint.parse(MIXED), "none")
+    found = with_gradient(loss, logits, given)
+    assert_rows_match(found, with_gradient(lambda z: entropy_of(*mixed_states(z, given)), logits), tolerance)
+    assert loss(logits, given).equal(found[0])
+
+
+AUTOMATA = {
+    "tags": lambda: ns.tagging(["O", "B-X", "I-X", "B-Y", "I-Y"]),
+    "counting": lambda: ns.Automaton.from_regex("(a* b a* b)* a* c?", ["a", "b", "c", "unused"]),
+    "anything": lambda: ns.Automaton.from_regex(".*", ["a", "b"]),
+    "one label": lambda: ns.Automaton.from_regex("a*", ["a"]),
+}
+
+
+def sequences_by_enumeration(of_states, automaton, logits, mask):
+    losses = []
+    for row, is_counted in zip(logits.double(), mask, strict=True):
+        logs = row[is_counted].log_softmax(-1)
+        every = list(itertools.product(range(len(automaton.labels)), repeat=len(logs)))
+        holds = torch.tensor([automaton.accepts([automaton.labels[i] for i in labels]) for labels in every])
+        of_labels = logs[torch.arange(len(logs)), torch.tensor(every, dtype=torch.long)]
+        losses.append(of_states(of_labels.sum(-1), holds))
+    return torch.stack(losses)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 5e-5), (torch.float64, 1e-11)])
+@pytest.mark.parametrize(
+    ("kind", "of_states"), [(ns.SemanticLoss, semantic_loss_of), (ns.EntropyLoss, entropy_of)]
+)
+@pytest.mark.parametrize("name", AUTOMATA)
+def test_sequences_whose_padding_holds_anything(name, kind, of_states, dtype, tolerance, without_passes):
+    automaton, mask = AUTOMATA[name](), torch.rand(36, 4) < 0.8
+    mask[0] = False
+    logits = torch.logspace(0, 1.5, 36)[:, None, None] * torch.randn(36, 4, len(automaton.labels))
+    logits = logits.where(mask[..., None], torch.tensor([math.nan, math.inf, -math.inf, 1e38])[:, None]).to(
+        dtype
+    )
+    loss = kind(automaton, "none")
+    for own, own_mask in ((logits, mask), (logits[mask.all(1)], None)):
+        is_counted = torch.ones(own.shape[:-1], dtype=bool) if own_mask is None else own_mask
+        expected = with_gradient(partial(sequences_by_enumeration, of_states, automaton), own, is_counted)
+        assert_rows_match(with_gradient(partial(loss, mask=own_mask), own), expected, tolerance)
+
+
+@pytest.mark.parametrize("kind", [ns.SemanticLoss, ns.EntropyLoss])
+@pytest.mark.parametrize("length", [300, 5000])
+def test_long_sequences_on_both_sides_of_where_float64_underflows(kind, length, two_threads):
+    automaton = AUTOMATA["tags"]()
+    logits, mask = torch.randn(2, 20, length, 5, dtype=torch.float64), torch.rand(length) < 0.9
+    logits[:, :, ~mask] = math.nan
+    found = with_gradient(partial(kind(automaton, "none"), mask=mask), logits)
+
+    def by_the_distribution(z):
+        dist = ns.ConstrainedSequence(automaton, z[:, :, mask].log_softmax(-1))
+        return dist.entropy() if kind is ns.EntropyLoss else -dist.log_partition
+
+    torch.testing.assert_close(found, with_gradient(by_the_distribution, logits))
+
+
+def test_second_derivatives_of_padded_sequences():
+    logits, mask = torch.randn(2, 3, 5, dtype=torch.float64), torch.tensor([[1, 0, 1], [1, 1, 1]]).bool()
+    logits[0, 1] = math.nan
+    loss = partial(ns.SemanticLoss(AUTOMATA["tags"]()), mask=mask)
+    assert torch.autograd.gradgradcheck(loss, logits.requires_grad_())
 
 
 @pytest.mark.parametrize("reduction", ["mean", "sum"])

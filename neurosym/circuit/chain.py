@@ -55,6 +55,25 @@ class Link:
         self.prepared: dict[Hashable, Any] = {}
         self.key = new_key(self)
 
+    def moves_circuit(self) -> Circuit:
+        """A step without weights, over three variables: the label or a skip, and the states before and after.
+
+        Labels that lead to one state from the same others share their sum, so tagging needs few edges.
+        """
+        count, skip = len(self.table), self.num_labels
+        label, before, after = range(3)
+        builder = Builder([skip + 1, count, count])
+        ways_in = [[(builder.leaf(label, skip), builder.leaf(before, state))] for state in range(count)]
+        for number, targets in enumerate(self.table.T.tolist()):
+            sources: dict[int, list[int]] = {}
+            for source, target in enumerate(targets):
+                if target >= 0:
+                    sources.setdefault(target, []).append(source)
+            for target, own in sources.items():
+                ways_in[target].append((builder.leaf(label, number), builder.among(before, own)))
+        arrivals = [(builder.node(ways), builder.leaf(after, state)) for state, ways in enumerate(ways_in)]
+        return builder.build(builder.node(arrivals))
+
 
 class ChainCircuit(AnyCircuit):
     """A variable for each position, whose states are the labels and, last, that the position is skipped.

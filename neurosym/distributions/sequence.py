@@ -32,6 +32,7 @@ class Positions(Outputs):
         self.automaton, self.support = automaton, ChainCircuit(computed(automaton, "link"), length)
         count = len(automaton.labels)
         self.softmaxes = Softmaxes([(Choice(count, count), length)])
+        self._inputs = Softmaxes([])
         self._checks_lengths = not (is_traced() or automaton.accepted_lengths(length).all())
 
     @property

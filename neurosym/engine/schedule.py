@@ -106,9 +106,7 @@ def _build(circuit: Circuit, skip_free: bool) -> Schedule:
         *arrays, _free_nodes(circuit), circuit.one, one, skip_free, coefficients, cores, starts, edges
     )
 
-    depths: Indices = np.full(one + 1 + count, -1, np.int32)
-    _find_depths(starts, edges, one, depths)
-    depths = depths[one + 1 :]
+    depths = depths_of(starts[: count + 1], edges, one)
     return arranged(circuit, starts[: count + 1], edges, np.where(depths < 0, -1, depths.max() - depths))
 
 
@@ -236,11 +234,13 @@ def _multiply(
 
 
 @jit
-def _find_depths(starts: Indices, edges: Indices, one: int, depths: Indices) -> None:
-    """Each node's longest distance from the root; unused nodes keep -1."""
+def depths_of(starts: Indices, edges: Indices, one: int) -> Indices:
+    """Each inner node's longest distance from the root; -1 if it is unused."""
+    depths = np.full(one + len(starts), -1, np.int32)
     depths[-1] = 0
     for node in range(len(depths) - 1, one, -1):
         if depths[node] >= 0:
             for edge in range(starts[node - one - 1], starts[node - one]):
                 for side in range(2):
                     depths[edges[edge, side]] = max(depths[edges[edge, side]], depths[node] + 1)
+    return depths[one + 1 :]

@@ -1,4 +1,4 @@
-"""The semantic loss on the CPU, from logits to one number, as one kernel and one node of autograd.
+"""A loss on the CPU, from logits to one number, as one kernel and one node of autograd.
 
 On small circuits, each further step of torch would cost as much as the kernel does.
 """
@@ -12,36 +12,36 @@ import torch
 from torch import Tensor
 
 from neurosym.circuit import AnyCircuit, Circuit
+from neurosym.circuit.chain import ChainCircuit
 from neurosym.circuit.circuit import Indices
 from neurosym.engine import dispatch
 from neurosym.engine.cpu.kernels import Matrix
 from neurosym.engine.cpu.launch import as_array
-from neurosym.engine.cpu.plain_launch import losses_of
+from neurosym.engine.cpu.plain_launch import losses_of, suits
 from neurosym.engine.passes import Context, Gradients
 from neurosym.tensors import broadcast
 
 Reduction = Literal["mean", "sum", "none"]
 #: A loss from logits and inputs, by the passes.
 General = Callable[[Tensor, Tensor | None], Tensor]
-_MOST_EDGES = 200_000  # The plain kernel keeps every node's value, and past this they leave the cache.
 
 
-def takes_shortcut(circuit: AnyCircuit | None, logits: Tensor) -> TypeGuard[Circuit]:
-    suits = isinstance(circuit, Circuit) and circuit.deterministic and circuit.size <= _MOST_EDGES
-    return suits and logits.numel() > 0 and dispatch.uses_numba(logits)
+def takes_shortcut(circuit: AnyCircuit | None, logits: Tensor) -> TypeGuard[Circuit | ChainCircuit]:
+    return dispatch.uses_numba(logits) and logits.numel() > 0 and suits(circuit)
 
 
 def shortcut_loss(
-    circuit: Circuit,
+    circuit: Circuit | ChainCircuit,
     layout: Indices,
     logits: Tensor,
     inputs: Tensor | None,
+    is_entropy: bool,
     reduction: Reduction,
     general: General,
 ) -> Tensor | None:
-    """Minus the log of the root's value, exact near zero too; or `None` where the passes have to do it.
+    """Minus the log of the root's value, or the entropy; exact near zero too. `None` leaves it to the passes.
 
-    `logits` is `(..., width)` and `inputs` `(..., inputs)`, with a `layout` as in `plain_kernel.py`.
+    `logits` is `(..., width)` and `inputs` `(..., inputs)`, with a `layout` as in `plain_kernels.py`.
     `general` gives the same result, and serves for second derivatives.
     """
     values, known = as_array(logits), None
@@ -54,7 +54,7 @@ def shortcut_loss(
     scale = 1 / math.prod(batch) if reduction == "mean" else 1.0
     has_gradient = logits.requires_grad and torch.is_grad_enabled()
     rows = values.reshape(-1, values.shape[-1])
-    found = losses_of(circuit, layout, rows, known, scale if has_gradient else None)
+    found = losses_of(circuit, layout, rows, known, is_entropy, scale if has_gradient else None)
     if found is None:
         return None
     loss = found.each.reshape(batch) if reduction == "none" else np.array(found.total * scale, values.dtype)

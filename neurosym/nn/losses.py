@@ -31,8 +31,7 @@ _SMALLEST_EXACT_PER_OUTPUT = 2e-5
 
 
 class _ConstraintLoss(nn.Module):
-    #: Whether the loss is the same if states that the rules treat alike count as one.
-    _lumps_states = False
+    _is_entropy: bool
 
     def __init__(
         self,
@@ -52,7 +51,8 @@ class _ConstraintLoss(nn.Module):
         self._lumping: Lumping | None = None
         if not isinstance(constraint, Automaton):
             self.encoding = Outputs.of(constraint, classes)
-            self._lumping = Lumping.of(self.encoding) if self._lumps_states else None
+            # States that the rules treat alike still add to the entropy.
+            self._lumping = None if self._is_entropy else Lumping.of(self.encoding)
         self.constraint, self.reduction, self.from_probabilities = constraint, reduction, from_probabilities
 
     def forward(
@@ -69,13 +69,14 @@ class _ConstraintLoss(nn.Module):
         and do not count towards the mean. For an automaton, `logits` is `(..., T, labels)`, and `mask`,
         `(..., T)`, leaves out positions.
         """
+        encoding: Outputs
         if isinstance(self.constraint, Automaton):
             if given is not None or not isinstance(logits, Tensor):
                 raise ValueError(
                     "an automaton takes one tensor of logits, and no inputs; name the mask: mask="
                 )
-            encoding, outputs, inputs = _sequences(self.constraint, logits, mask)
-            mask = None
+            encoding = positions = Positions.like(self.constraint, logits)
+            outputs, inputs, mask = widen(logits).flatten(-2), positions.checked_mask(mask, logits), None
         else:
             encoding = self.encoding
             outputs = encoding.flatten(logits, "probabilities" if self.from_probabilities else "logits")
@@ -98,6 +99,10 @@ class _ConstraintLoss(nn.Module):
     def _of_outputs(
         self, encoding: Outputs, outputs: Tensor, inputs: Tensor | None, reduction: Reduction
     ) -> Tensor:
+        loss = None if self.from_probabilities else self._by_shortcut(encoding, outputs, inputs, reduction)
+        if loss is not None:
+            return loss
+        outputs = _without_padding(encoding, outputs, inputs)
         if self.from_probabilities:
             losses = self._of_probabilities(encoding, outputs, inputs)
         elif inspectable(outputs) and not engine.uses_triton(outputs):
@@ -105,6 +110,23 @@ class _ConstraintLoss(nn.Module):
         else:
             losses = self._unseen(encoding, outputs, inputs)
         return _reduced(losses, reduction)
+
+    def _by_shortcut(
+        self, encoding: Outputs, logits: Tensor, inputs: Tensor | None, reduction: Reduction
+    ) -> Tensor | None:
+        lumped = encoding if self._lumping is None else self._lumping.outputs
+        if not engine.takes_shortcut(lumped.support, logits):
+            return None
+
+        def by_passes(own: Tensor, known: Tensor | None) -> Tensor:
+            leaves = lumped.independent(_without_padding(lumped, own, known).double(), known)
+            return _reduced(self._of_leaves(lumped, leaves), reduction).to(own)
+
+        if self._lumping is not None:
+            logits = self._lumping.logits(logits)
+        return engine.shortcut_loss(
+            lumped.support, lumped.layout, logits, inputs, self._is_entropy, reduction, by_passes
+        )
 
     def _of_rows(self, circuit: AnyCircuit, factors: engine.Factors) -> Tensor:
         """The loss of each row of the engine's leaves."""
@@ -178,28 +200,7 @@ class SemanticLoss(_ConstraintLoss):
     tensor(0.9808)
     """
 
-    _lumps_states = True
-
-    def _of_outputs(
-        self, encoding: Outputs, outputs: Tensor, inputs: Tensor | None, reduction: Reduction
-    ) -> Tensor:
-        loss = None if self.from_probabilities else self._by_shortcut(encoding, outputs, inputs, reduction)
-        return super()._of_outputs(encoding, outputs, inputs, reduction) if loss is None else loss
-
-    def _by_shortcut(
-        self, encoding: Outputs, logits: Tensor, inputs: Tensor | None, reduction: Reduction
-    ) -> Tensor | None:
-        lumped = encoding if self._lumping is None else self._lumping.outputs
-        if not engine.takes_shortcut(lumped.support, logits):
-            return None
-
-        def by_passes(own: Tensor, known: Tensor | None) -> Tensor:
-            losses = self._of_leaves(lumped, lumped.independent(own.double(), known))
-            return _reduced(losses, reduction).to(own)
-
-        if self._lumping is not None:
-            logits = self._lumping.logits(logits)
-        return engine.shortcut_loss(lumped.support, lumped.layout, logits, inputs, reduction, by_passes)
+    _is_entropy = False
 
     def _of_rows(self, circuit: AnyCircuit, factors: engine.Factors) -> Tensor:
         return -engine.log_value(circuit, factors)
@@ -215,6 +216,8 @@ class EntropyLoss(_ConstraintLoss):
 
     It pushes a network to commit to one of the valid outputs. It is called like `SemanticLoss`.
     """
+
+    _is_entropy = True
 
     def _of_rows(self, circuit: AnyCircuit, factors: engine.Factors) -> Tensor:
         total, entropy = engine.choice_entropy(circuit, factors)
@@ -264,14 +267,12 @@ class ApproximateSemanticLoss(nn.Module):
         return self.joined(copies, inputs, weight=weight, mask=mask)
 
 
-def _sequences(
-    automaton: Automaton, logits: Tensor, mask: Tensor | None
-) -> tuple[Outputs, Tensor, Tensor | None]:
-    """The encoding, flat outputs and inputs of sequences."""
-    positions = Positions.like(automaton, logits)
-    mask = positions.checked_mask(mask, logits)
-    outputs = logits if mask is None else logits.where(mask.unsqueeze(-1), _HARMLESS)
-    return positions, widen(outputs).flatten(-2), mask
+def _without_padding(encoding: Outputs, outputs: Tensor, inputs: Tensor | None) -> Tensor:
+    """The inputs of sequences are their mask, and what it hides may be anything."""
+    if inputs is None or not isinstance(encoding, Positions):
+        return outputs
+    by_position = outputs.unflatten(-1, (-1, len(encoding.automaton.labels)))
+    return by_position.where(inputs.bool().unsqueeze(-1), _HARMLESS).flatten(-2)
 
 
 def _reduced(losses: Tensor, reduction: Reduction) -> Tensor:
