@@ -146,7 +146,7 @@ def walk_vectors(labels: int, length: int, states: int, is_entropy: bool) -> int
 
 @inline
 def _open_walk(last: PlainTile, layout: Indices, accepting: Mask) -> _Walk:
-    labels, length, states = np.int64(layout[0, 1]), np.int64(layout[0, 2]), len(accepting)
+    labels, length, states = layout[0, 1] + 0, layout[0, 2] + 0, len(accepting)
     record_size, ends = states * (1 + last.is_entropy), last.end
     for entry in range(record_size):
         ends[entry] = last.zero + (entry < states and accepting[entry])

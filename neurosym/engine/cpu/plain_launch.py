@@ -15,7 +15,8 @@ from neurosym.engine.cpu.plain_programs import PlainProgram, plain_program_of, s
 from neurosym.engine.cpu.plain_tiles import ROWS, tile_vectors
 from neurosym.engine.cpu.threads import Threaded, split_rows
 
-_MOST_EDGES = 200_000  # The kernels keep every node's value, and past this they leave the cache.
+_MOST_SLOTS = 1 << 17  # They take 16 MB. Outside the cache, the passes in float32 are twice as fast.
+_MOST_EDGES = 1_000_000  # Larger circuits have too many slots, which would take a second to find out.
 _MOST_WALKED = 2_000_000  # labels and states along a chain; a thread's tables then take up to 512 MB
 _PRODUCTS_A_UNIT = 4  # of `split_rows`
 _WORK_PER_LEAF = 2
@@ -44,9 +45,13 @@ def losses_of(
     is_entropy: bool,
     scale: float | None,
 ) -> Losses | None:
-    """With a `scale`, also that multiple of the gradient. `None` if some row needs the general kernel."""
+    """With a `scale`, also that multiple of the gradient. `None` leaves the batch to the passes."""
     if isinstance(circuit, Circuit):
-        kernel, code, work, vectors = _for_circuit(circuit, is_entropy, scale is not None)
+        # A free variable changes no probability, but has an entropy.
+        program = plain_program_of(circuit, scale is not None, skip_free=not is_entropy)
+        if program.num_slots > _MOST_SLOTS:
+            return None
+        kernel, code, work, vectors = _for_circuit(program, is_entropy)
     else:
         kernel, code, work, vectors = _for_chain(circuit, is_entropy)
     rows, dtype = len(logits), logits.dtype.type
@@ -64,10 +69,8 @@ def losses_of(
 _Plan = tuple[Threaded, object, int, int]
 
 
-def _for_circuit(circuit: Circuit, is_entropy: bool, has_gradient: bool) -> _Plan:
-    # A free variable changes no probability, but has an entropy.
-    program = plain_program_of(circuit, has_gradient, skip_free=not is_entropy)
-    vectors = tile_vectors(program, is_entropy) + circuit.one  # and the staged columns
+def _for_circuit(program: PlainProgram, is_entropy: bool) -> _Plan:
+    vectors = tile_vectors(program, is_entropy) + program.num_leaves  # and the staged columns
     return circuit_kernel, program.code, _work(program), vectors
 
 
