@@ -6,14 +6,15 @@ from oracle import random_constraint
 
 import neurosym as ns
 from neurosym import engine
-from neurosym.engine import levelwise, shortcut
+from neurosym.engine import levelwise
 from neurosym.engine.cpu import launch as cpu
+from neurosym.engine.cpu import plain_launch
 
 
 @pytest.fixture(params=["shortcut", "passes"])
 def either_route(request, monkeypatch):
     if request.param == "passes":
-        monkeypatch.setattr(shortcut, "_MOST_EDGES", 0)
+        monkeypatch.setattr(plain_launch, "_MOST_EDGES", 0)
 
 
 def loss_and_gradient(constraint, logits):
@@ -52,7 +53,7 @@ def test_a_batch_beyond_the_workspace_goes_in_pieces(backend, device, monkeypatc
     constraint, logits = ns.exactly(2, 4), torch.randn(3, 4, device=device)
     expected = on_reference(constraint, logits)
     monkeypatch.setattr(levelwise, "WORKSPACE_ELEMENTS", 80)
-    monkeypatch.setattr(shortcut, "_MOST_EDGES", 0)
+    monkeypatch.setattr(plain_launch, "_MOST_EDGES", 0)
     monkeypatch.setattr(cpu, "_WORKSPACE_BYTES", 100)
     if backend == "triton":
         monkeypatch.setattr("neurosym.engine.gpu.tiling.WORKSPACE_SLOTS", 80)
