@@ -6,7 +6,7 @@ from triton.backends.compiler import GPUTarget
 
 import neurosym as ns
 from neurosym import engine
-from neurosym.engine.gpu import softmax, taming, taped, tiling
+from neurosym.engine.gpu import launching, softmax, taming, taped, tiling
 
 
 class Hopper:
@@ -21,7 +21,7 @@ class Hopper:
 
 
 def compile_instead(kernel, grid, *arguments, **constants):
-    compiled = kernel.warmup(*arguments, grid=grid, **constants)
+    compiled = kernel.warmup(*arguments, grid=grid, **constants, **launching.OPTIONS)
     assert compiled.asm["cubin"]
     return compiled
 

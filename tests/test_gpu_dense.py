@@ -154,12 +154,13 @@ from triton.compiler import ASTSource
 from triton.runtime.jit import mangle_type
 from neurosym import engine
 from neurosym.circuit.dense import DenseCircuit
-from neurosym.engine.gpu import dense_launch, dense_update
+from neurosym.engine.gpu import dense_launch, dense_update, launching
 
 compiled = set()
 
 def launch(kernel, grid, *arguments, **constants):
     options = {name: constants.pop(name) for name in list(constants) if name not in kernel.arg_names}
+    options |= launching.OPTIONS
     kinds = ["i32" if type(each) is int else mangle_type(each) for each in arguments]
     signature = dict(zip(kernel.arg_names, kinds)) | dict.fromkeys(constants, "constexpr")
     if kernel not in compiled:

@@ -11,6 +11,8 @@ import triton.language as tl
 from torch import Tensor
 
 INFINITY = tl.constexpr(math.inf)
+#: With a product fused into a sum across threads, each would round it otherwise, and any of them may write it.
+OPTIONS = {"enable_fp_fusion": False}
 _INT32_END = 1 << 31
 _INTERPRETED_PROCESSORS = 1
 #: The kernels from `unspecialized`, and what each has compiled to.
@@ -41,12 +43,12 @@ def launch(
         with torch.cuda.device(device):
             return launch(kernel, grid, *arguments, **constants)
     if variants is None or not first.is_cuda:
-        kernel[grid](*arguments, **constants)
+        kernel[grid](*arguments, **constants, **OPTIONS)
         return
     types = [each < _INT32_END if type(each) is int else getattr(each, "dtype", None) for each in arguments]
     key = (device, *types, *constants.items())
     if key not in variants:
-        variants[key] = kernel[grid](*arguments, **constants)
+        variants[key] = kernel[grid](*arguments, **constants, **OPTIONS)
         return
     in_order = [constants[name] for name in kernel.arg_names[len(arguments) :]]
     variants[key][(*grid, 1, 1)](*arguments, *in_order)
