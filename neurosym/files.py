@@ -68,6 +68,10 @@ def not_text(source: object) -> FormatError:
 
 
 def read_yaml(path: PathLike, as_written: bool = False) -> Any:
+    return parse_yaml(read_text(path), path, as_written)
+
+
+def parse_yaml(text: str, source: PathLike, as_written: bool = False) -> Any:
     """With `as_written`, numbers, dates and truth values stay text, so `no` and `010` can be names."""
     import yaml
 
@@ -78,17 +82,16 @@ def read_yaml(path: PathLike, as_written: bool = False) -> Any:
             for key, _ in mapping.value:
                 if isinstance(key, yaml.ScalarNode) and key.value != "<<":
                     if key.value in seen:
-                        raise FormatError.at(path, key.start_mark.line + 1, f"{key.value!r} is given twice")
+                        raise FormatError.at(source, key.start_mark.line + 1, f"{key.value!r} is given twice")
                     seen.add(key.value)
             return mapping
 
     for kind in ("bool", "int", "float", "timestamp") if as_written else ():
         Loader.add_constructor(f"tag:yaml.org,2002:{kind}", lambda _, node: node.value)
-    text = read_text(path)
     try:
         return yaml.load(text, Loader)
     except (yaml.YAMLError, RecursionError) as error:
-        raise FormatError(f"{path}: not valid YAML: {error}") from None
+        raise FormatError(f"{source}: not valid YAML: {error}") from None
 
 
 def suffix_of(path: PathLike) -> str:

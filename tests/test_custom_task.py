@@ -91,6 +91,62 @@ def test_labels_that_are_likely_slips(settings, message, write, tmp_path, monkey
         task_named("custom").load(resolve("custom", ["--data.train=a.csv", *settings.split()]))
 
 
+@pytest.mark.parametrize("key", ["labels", "inputs", "ignore"])
+@pytest.mark.parametrize(
+    ("text", "names"),
+    [
+        *((name, [name]) for name in ["species", "body mass", "a=b", "größe", "2020-01-01"]),
+        *((name, [name]) for name in ["2020", "010", "1.10", "1e3", "1_0", "-1", "no"]),
+        ("[a, 010, 1.10, no]", ["a", "010", "1.10", "no"]),
+        ('["city, state"]', ["city, state"]),
+        ("[]", []),
+    ],
+)
+def test_columns_are_named_as_written(key, text, names, write):
+    config = resolve("custom", [f"--data.{key}={text}"])
+    assert getattr(config.data, key) == names
+    assert resolve("custom", [f"--data.{key}", text]) == config
+    stored = config.to_yaml(task_named("custom").sections)
+    for file in (f"task: custom\ndata:\n  {key}: {text}", f"task: custom\ndata.{key}: {text}", stored):
+        assert resolve(str(write("a.yaml", file))) == config
+
+
+@pytest.mark.parametrize("name", ["@home", "cost: net", "item #", "[kg] weight", "null", "'a'"])
+def test_a_name_on_the_command_line_is_not_yaml(name, write):
+    config = resolve("custom", [f"--data.labels={name}", "--data.labels+=more"])
+    assert config.data.labels == [name, "more"]
+    assert resolve(str(write("a.yaml", config.to_yaml(task_named("custom").sections)))) == config
+
+
+def test_the_kinds_of_columns_that_look_like_numbers(write):
+    text, kinds = "{010: category, 1.10: number}", {"010": "category", "1.10": "number"}
+    assert resolve("custom", [f"--data.kinds={text}"]).data.kinds == kinds
+    assert resolve(str(write("a.yaml", f"task: custom\ndata:\n  kinds: {text}"))).data.kinds == kinds
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("a,b", r'several columns or one. Write \["a", "b"\] or \["a,b"\]'),
+        ("", "needs a"),
+        ("[null]", "data.labels"),
+        ("[[a]]", "data.labels"),
+    ],
+)
+def test_doubtful_names_are_refused(text, message, write):
+    with pytest.raises(ValueError, match=message):
+        resolve("custom", [f"--data.labels={text}"])
+    with pytest.raises(ValueError, match=message):
+        resolve(str(write("a.yaml", f"task: custom\ndata:\n  labels: {text}")))
+
+
+def test_one_label_column_needs_no_brackets(train):
+    columns = {"1.10": list("aabb"), "1.1": list("xyxy"), "010": list("ccdd")}
+    assert train(columns, "--data.labels=1.10", "--data.ignore=010") == 1
+    written = predicted(pd.DataFrame({"note": NOTES, "1.1": columns["1.1"]}).to_csv(index=False))
+    assert list(written) == ["1.10", "p(1.10)"] and written["1.10"].tolist() == columns["1.10"]
+
+
 def test_a_levels_probability_is_that_of_the_path_down_to_it(train):
     train(LEVELS, "--data.labels=[kingdom,kind]", "--trainer.epochs=1")
     new, module = pd.DataFrame({"note": NOTES}), load_module("out/model.ckpt")

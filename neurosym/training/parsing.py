@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import jsonargparse
 
 from neurosym.errors import FormatError
-from neurosym.files import read_yaml
+from neurosym.files import parse_yaml, read_text
+from neurosym.training.column_settings import restore_names, with_names_in_overrides
 from neurosym.training.config import Config, Method
 from neurosym.training.registry import TASKS, task_named
 from neurosym.training.task import Task
@@ -54,6 +55,7 @@ class Source(NamedTuple):
         """
         task = task_named(self.name)
         parser = _parser(self.name, task)
+        overrides = with_names_in_overrides(task, overrides)
         chosen = self._parsed(parser, {}, overrides)
         method = chosen.get("method")
         if method and method not in task.methods:
@@ -113,9 +115,15 @@ def _is_readable(target: str) -> bool:
 
 
 def _read(path: str) -> Settings:
-    settings = read_yaml(path)
+    text = read_text(path)
+    settings = parse_yaml(text, path)
     if not isinstance(settings, dict) or "task" not in settings:
         raise FormatError(f"{path}: a config needs a `task:` line, with one of {', '.join(TASKS)}")
+    task = task_named(settings["task"])
+    try:
+        restore_names(task, settings, parse_yaml(text, path, as_written=True))
+    except ValueError as error:
+        raise FormatError(f"{path}: {error}") from None
     try:
         json.dumps(settings)  # as the checkpoint will
     except (TypeError, ValueError) as error:

@@ -39,6 +39,8 @@ Tables = dict[str, Table]  # by split
 class CustomData:
     """Tables in CSV, Parquet, NPZ or ARFF. The columns that are not labels are features.
 
+    A list of one column needs no brackets.
+
     Args:
         rules: Any file that `neurosym compile` takes. The columns that it names are labels.
         train: The training table. Blank labels are unknown, and a row without any is unlabelled.
