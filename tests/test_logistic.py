@@ -8,9 +8,11 @@ import torch
 from oracle import circuit_values
 from sklearn.datasets import load_digits
 
-from neurosym import pc
-from neurosym.circuit import Vtree
+from neurosym import FormatError, pc
+from neurosym.circuit import Builder, Vtree
+from neurosym.circuit.forcing import edges_force_apart
 from neurosym.circuit.structure import properties
+from neurosym.pc import checks
 from neurosym.pc.checks import all_states
 from neurosym.pc.learn import logistic_flows, logistic_layout
 from neurosym.pc.learn.logistic_flows import Features
@@ -80,7 +82,8 @@ def test_splits_join_the_far_ends_of_the_vtree():
     assert fitted.conjunctions_[40:] == [(1, 38)] and fitted.score(x[400:], y[400:]) == 1
 
 
-def test_a_file_gives_the_logits_of_an_image_classifier(tmp_path):
+def test_a_file_gives_the_logits_of_an_image_classifier(tmp_path, monkeypatch):
+    monkeypatch.delattr(checks, "product")  # Squaring such a circuit would take most of the time.
     x, y = load_digits(return_X_y=True)
     x = x / 16
     fitted = pc.LogisticCircuit(2, 60, block=4, max_iter=20, image=(8, 8), threshold=0).fit(x[:600], y[:600])
@@ -89,6 +92,48 @@ def test_a_file_gives_the_logits_of_an_image_classifier(tmp_path):
     assert len(fitted.conjunctions_) > 150
     for rows in (x[600:650], x[600:650].round()):
         np.testing.assert_allclose(loaded.decision_function(rows), fitted.decision_function(rows), atol=1e-9)
+
+
+def random_circuit(rng, count):
+    """Each variable joins the earlier ones in a few nodes, whose edges may or may not overlap."""
+    builder = Builder(count)
+    nodes = [builder.one]
+    for variable in range(count):
+        own = [builder.leaf(variable, 0), builder.leaf(variable, 1), builder.free(variable)]
+        pairs = [(a, b) for a in own for b in set(nodes)]
+        choices = [rng.permutation(len(pairs))[: rng.integers(1, 4)] for _ in range(4)]
+        nodes = [builder.node([pairs[choice] for choice in chosen]) for chosen in choices]
+    return builder.build(nodes[-1], deterministic=False)
+
+
+def test_determinism_against_enumeration():
+    rng, outcomes = np.random.default_rng(0), set()
+    for _ in range(600):
+        circuit = random_circuit(rng, 3)
+        is_deterministic = bool(circuit_values(circuit, all_states([2] * 3)).max() == 1)
+        assert checks.is_deterministic(circuit, []) == is_deterministic
+        outcomes.add((edges_force_apart(circuit), is_deterministic))
+    assert outcomes == {(True, True), (False, True), (False, False)}
+
+
+@pytest.mark.parametrize(
+    ("last", "message"),
+    [
+        ("D 4 2 2 (0 2 1) (0 2 1)", "must be deterministic"),
+        ("D 4 2 2 (0 2 1) (1 3 nan)", "line 5: .*one number for each output"),
+        ("D 4 2 1 (0 2 1 1)", "line 5: .*one number for each output"),
+        ("D 4 2 1 (0 2 x)", "line 5: .*could not convert"),
+        ("D 4 2 2 (0 2 1) (1 3)", "line 5: malformed"),
+        ("D 4 2 1 (0 9 1)", "line 5: node '9' is not defined"),
+        ("D 4 2 1 (0 1 1)", "line 5: .*do not follow the vtree"),
+        ("", "does not cover all 2 variables"),
+    ],
+)
+def test_a_damaged_file_says_what_is_wrong(last, message, write):
+    vtree = write("a.vtree", "vtree 3\nL 0 1\nL 1 2\nI 2 0 1\n")
+    path = write("a.circuit", f"T 0 0 1 1\nF 1 0 1 1\nT 2 1 2 1\nF 3 1 2 1\n{last}\nB 0\n")
+    with pytest.raises(FormatError, match=message):
+        pc.read_logistic_circuit(path, vtree)
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (1, 5), (7, 2), (13, 6)])

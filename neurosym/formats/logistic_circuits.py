@@ -1,6 +1,7 @@
 """The `.circuit` files of logistic and regression circuits."""
 
 import json
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from neurosym.formats.psdd import NodeReader, placed_nodes
 from neurosym.states import State
 
 Numbers = NDArray[np.float64]
+_Parameters = tuple[float, ...]  # of one edge. An array for each would take longer than parsing them.
 _TITLES = ("logistic", "logisitic", "regression")  # The second is how the format's own writer spells it.
 
 
@@ -26,18 +28,19 @@ class LinearCircuit(NamedTuple):
 
 def read_linear_circuit(path: PathLike, vtree_path: PathLike) -> LinearCircuit:
     """It is a regression circuit if the file, or a comment in it, has that title."""
-    reader, node, bias, is_regression = NodeReader[Numbers](path, vtree_path), None, None, False
+    reader, node, bias, is_regression = NodeReader[_Parameters](path, vtree_path), None, None, False
     widths, listed = set[int](), dict[str, list[str]]()
 
-    def parameters(words: list[str]) -> Numbers:
+    def parameters(words: list[str]) -> _Parameters:
         widths.add(len(words))
-        if len(widths) > 1 or not words or not np.isfinite(values := np.array(words, float)).all():
+        values = tuple(map(float, words)) if len(widths) == 1 else ()
+        if not values or not all(map(math.isfinite, values)):
             raise ValueError("every parameter needs one number for each output")
         return values
 
     for number, line in enumerate(read_text(path).split("\n"), 1):
         kind, *fields = line.replace("(", " ").replace(")", " ").split() or ["c"]
-        is_regression |= line.lower().split()[-2:] == ["regression", "circuit"]
+        is_regression |= line.lower().rsplit(maxsplit=2)[-2:] == ["regression", "circuit"]
         with reader.line(number):
             if line.startswith(("c classes [", "c features [")):
                 listed[fields[0]] = json.loads(line.split(maxsplit=2)[2])
@@ -46,17 +49,17 @@ def read_linear_circuit(path: PathLike, vtree_path: PathLike) -> LinearCircuit:
                 node = reader.terminal([(parameters(fields[3:]), literal)])
                 reader.define(fields[0], node)
             elif kind == "D":
-                elements = np.array(fields[3:]).reshape(int(fields[2]), -1).tolist()
+                elements = np.array(fields[3:], object).reshape(int(fields[2]), -1).tolist()
                 node = reader.decision([(parameters(words), prime, sub) for prime, sub, *words in elements])
                 reader.define(fields[0], node)
             elif kind == "B" and bias is None:
                 bias = parameters(fields)
             elif kind[0] not in "cC" and kind.lower() not in _TITLES:
                 raise ValueError("expected a T, F or D line, or one B line")
-    circuit, weights = reader.finish(node, np.zeros(max(widths, default=0)))
+    circuit, weights = reader.finish(node, (0.0,) * max(widths, default=0))
     if bias is None:
         raise FormatError(f"{path}: the circuit must be followed by a B line")
-    terms = np.stack(weights)
+    terms = np.array(weights)
     terms[circuit.root_edges] += bias
     classes: list[State] | None = [*listed["classes"]] if "classes" in listed else None
     return LinearCircuit(circuit, terms, is_regression, classes, listed.get("features"))

@@ -33,7 +33,10 @@ class NodeReader(Generic[W]):
         # A node's scope is the vtree node over its variables.
         self._splits = {frozenset(pair): node for node, pair in enumerate(vtree.splits, vtree.num_variables)}
         self._scopes = [*(leaf // 2 for leaf in range(self.builder.one)), _NO_SCOPE]
-        self._all_variables, self._weights = vtree.root, list[W]()
+        self._all_variables = vtree.root
+        # The builder gets all edges in one call, since a call costs more than reading a line.
+        self._parents, self._primes, self._subs = list[int](), list[int](), list[int]()
+        self._weights = list[W]()
 
     def define(self, name: str, node: int) -> None:
         if name in self.nodes:
@@ -55,31 +58,38 @@ class NodeReader(Generic[W]):
         return self.builder.leaf(abs(literal) - 1, literal > 0)
 
     def terminal(self, literals: Sequence[tuple[W, int]]) -> int:
-        elements = [Element(weight, self.literal(x), self.builder.one) for weight, x in literals]
-        return self._sum(elements, self._scopes[elements[0].prime])
+        elements = [(weight, self.literal(x), self.builder.one) for weight, x in literals]
+        _, first_leaf, _ = elements[0]
+        return self._sum(elements, self._scopes[first_leaf])
 
     def decision(self, elements: Sequence[tuple[W, str, str]]) -> int:
         """Published files number their vtrees in more than one way, so only the variables are compared."""
-        found = [Element(weight, self.nodes[prime], self.nodes[sub]) for weight, prime, sub in elements]
+        found = [(weight, self.nodes[prime], self.nodes[sub]) for weight, prime, sub in elements]
         sides = {frozenset([self._scopes[prime], self._scopes[sub]]) for _, prime, sub in found}
         if len(sides) != 1 or not sides <= self._splits.keys():
             raise ValueError("its elements do not follow the vtree")
         return self._sum(found, self._splits[sides.pop()])
 
-    def _sum(self, elements: list[Element[W]], scope: int) -> int:
-        weights, primes, subs = zip(*elements, strict=True)
-        columns = range(len(self._weights), len(self._weights) + len(weights))
-        self._weights += weights
+    def _sum(self, elements: list[tuple[W, int, int]], scope: int) -> int:
+        node = len(self._scopes)
         self._scopes.append(scope)
-        return int(self.builder.sums(primes, subs, columns))
+        for weight, prime, sub in elements:
+            self._parents.append(node)
+            self._primes.append(prime)
+            self._subs.append(sub)
+            self._weights.append(weight)
+        return node
 
     def finish(self, root: int | None, neutral: W) -> tuple[Circuit, list[W]]:
         """The circuit, and each edge's weight."""
         if root is None or self._scopes[root] != self._all_variables:
             count = self.builder.num_variables
             raise FormatError(f"{self.path}: the last node does not cover all {count} variables")
+        if self._parents:  # A file may be one literal.
+            self.builder.edges(self._parents, self._primes, self._subs, range(len(self._weights)))
         circuit = self.builder.build(root, deterministic=False)
-        weights = [neutral if column == NO_WEIGHT else self._weights[column] for column in circuit.columns]
+        columns = circuit.columns.tolist()
+        weights = [neutral if column == NO_WEIGHT else self._weights[column] for column in columns]
         return circuit.replace(columns=None, num_weights=0), weights
 
 

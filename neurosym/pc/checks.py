@@ -8,6 +8,7 @@ import torch
 
 from neurosym import engine
 from neurosym.circuit import Circuit
+from neurosym.circuit.forcing import edges_force_apart
 from neurosym.circuit.product import product
 from neurosym.circuit.relabelling import rearranged
 from neurosym.circuit.structure import properties
@@ -49,6 +50,8 @@ def compatible(a: NamedCircuit, b: NamedCircuit) -> bool:
 def is_deterministic(circuit: Circuit, continuous: list[int]) -> bool:
     """No state has two choices of edges exactly if squaring the circuit adds no choices."""
     if circuit.deterministic:
+        return True
+    if not continuous and edges_force_apart(circuit):  # It spares the square, which pairs all rival nodes.
         return True
     # All Gaussians of a variable overlap, so they count as one leaf.
     nodes = np.arange(circuit.num_nodes)
