@@ -9,17 +9,20 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, nll_loss, one_hot, pad
 from torch.special import erfcx, log_ndtr, ndtri
+from torch.utils._pytree import _register_namedtuple
 
 from neurosym import engine
 from neurosym.circuit.dense import DenseCircuit, Region
+from neurosym.pc.log_cdf import is_exporting_to_onnx, log_cdf
 from neurosym.pc.model import log_softmaxes
-from neurosym.tensors import inspectable, widen
+from neurosym.tensors import exactly_as, inspectable, is_traced, widen
 
 _SOFTNESS = 0.1  # A neuron is nearly a step, since steps give the widest certificates.
 _STAYING_LOGIT = 6.0  # A class starts as a mixture of separate products, since mixing lowers every score.
 _SHARPNESS = 3.0  # of the loss's softmax, for each standard deviation of the noise
 _RAISING = 0.03  # Without it, scores sink far into the tail, where no number of samples can check them.
 _HIGHEST_LOG = -1e-6  # Nearer to a score of 1, float32 knows nothing of its quantile.
+_NO_LABEL = -1  # for an image without finite scores in a traced graph, which cannot raise
 _NEWTON_STEPS = 3  # They reach the last bit from either start.
 _ROUNDING = 16 * torch.finfo(torch.float64).eps  # of one operation, with room for special functions
 
@@ -29,6 +32,10 @@ class Certificate(NamedTuple):
 
     labels: Tensor  # (...,)
     radii: Tensor  # (...,), in float64
+
+
+# `torch.export.save` needs a name for each type that a graph returns. Saved files hold this one.
+_register_namedtuple(Certificate, serialized_type_name="neurosym.Certificate")
 
 
 class DecoNet(nn.Module):
@@ -77,14 +84,16 @@ class DecoNet(nn.Module):
         with torch.autocast(images.device.type, enabled=False):
             # A neuron is Φ((w·x + b) / s), and its mean is the same with s² + σ²|w|² in place of s².
             weight = self.weight.to(dtype) * self._is_pixel
-            spread = (_SOFTNESS**2 + sigma**2 * weight.square().sum(1, keepdim=True)).sqrt()
+            of_noise = exactly_as(sigma**2, weight) * weight.square().sum(1, keepdim=True)
+            spread = (exactly_as(_SOFTNESS**2, weight) + of_noise).sqrt()
             sums = torch.baddbmm(self.bias.to(dtype), self._patches(images.to(dtype)), weight)
-            neurons = log_ndtr(sums / spread)
-            # To the engine, a patch is a variable whose states are its neurons, and each class is a row.
-            by_class = neurons.unflatten(2, (self.classes, -1)).permute(1, 2, 0, 3)
-            leaves = by_class.reshape(-1, self.circuit.one)
-            weights = log_softmaxes(self.logits.to(dtype), self.circuit.groups)
-            logs = engine.log_value(self.circuit, engine.Factors(leaves, weights[None]))
+            neurons = log_cdf(sums / spread)
+        # The engine turns autocast off itself, and `torch.export` cannot trace its loops in that block.
+        # To the engine, a patch is a variable whose states are its neurons, and each class is a row.
+        by_class = neurons.unflatten(2, (self.classes, -1)).permute(1, 2, 0, 3)
+        leaves = by_class.reshape(-1, self.circuit.one)
+        weights = log_softmaxes(self.logits.to(dtype), self.circuit.groups)
+        logs = engine.log_value(self.circuit, engine.Factors(leaves, weights[None]))
         return logs.view(*images.shape[:-3], self.classes)
 
     def loss(self, images: Tensor, labels: Tensor, radius: float | None = None) -> Tensor:
@@ -113,16 +122,23 @@ class DecoNet(nn.Module):
         For a function into [0, 1], the normal quantile of its mean changes by at most 1/sigma for each unit
         of distance (Salman et al., 2019). So the best two classes cannot meet within half of their gap.
         """
+        if is_exporting_to_onnx():
+            raise NotImplementedError(
+                "certify() cannot be exported to ONNX, which has no normal quantile, and whose rounding the "
+                "certificate does not cover; export the net itself for its scores, or use torch.export"
+            )
         self._check(images)
         images = images.double()
         logs = self(images)
-        if not logs.isfinite().all():
+        is_finite = logs.isfinite().all(-1)
+        if not is_traced() and not is_finite.all():
             raise ValueError("the scores are not finite: an image or a parameter is NaN, infinite or huge")
         best, labels = logs.topk(2)
         error = self._rounding_error(images, best[..., 1])
         lowest, highest_rival = best[..., 0] - error, best[..., 1] + error
         gap = normal_quantiles(lowest) - normal_quantiles(highest_rival)
-        return Certificate(labels[..., 0], (self.sigma / 2 * gap).where(lowest > highest_rival, 0))
+        radii = (self.sigma / 2 * gap).where(is_finite & (lowest > highest_rival), 0)
+        return Certificate(labels[..., 0].where(is_finite, _NO_LABEL), radii)
 
     def _rounding_error(self, images: Tensor, logs: Tensor) -> Tensor:
         """A bound for log-scores down to `logs` in float64: the operations, times the largest magnitude."""

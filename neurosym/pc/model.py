@@ -4,8 +4,6 @@ import hashlib
 import math
 import os
 from collections.abc import Iterable
-from itertools import groupby
-from operator import itemgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -289,7 +287,12 @@ def split_groups(values: Tensor, groups: Groups) -> list[Tensor]:
 
 def joined_groups(groups: Groups) -> Groups:
     """With neighbours of one size as one stretch. A deep circuit has a stretch for each level."""
-    return tuple((size, sum(count for _, count in run)) for size, run in groupby(groups, itemgetter(0)))
+    joined: list[tuple[int, int]] = []
+    for size, count in groups:  # `torch.compile` cannot trace `groupby`.
+        if joined and joined[-1][0] == size:
+            count += joined.pop()[1]
+        joined.append((size, count))
+    return tuple(joined)
 
 
 def log_softmaxes(logits: Tensor, groups: Groups) -> Tensor:
