@@ -12,6 +12,7 @@ from sklearn.ensemble import RandomForestClassifier
 from sklearn.tree import DecisionTreeClassifier
 
 from neurosym import pc
+from neurosym.pc.reason import forests
 
 
 @pytest.fixture(scope="module")
@@ -61,6 +62,31 @@ def test_the_circuits_are_the_same_models(flowers):
     line = pd.DataFrame({"sepal": np.nan, "petal": petals})
     masses = np.bincount(forest.bins(line)[:, 1].astype(int), np.exp(forest.score_samples(line)) * lengths)
     np.testing.assert_allclose(masses, of_bins, atol=1e-4)
+
+
+@pytest.mark.parametrize("options", [{}, {"max_leaf_nodes": 20}, {"ccp_alpha": 0.005}])
+def test_deep_trees_with_gaps_agree_with_their_circuits(options, monkeypatch):
+    monkeypatch.setattr(forests, "MOST_ROWS", 16)
+    rng = np.random.default_rng(0)
+    x, y = rng.integers(6, size=(150, 3)).astype(float), rng.integers(3, size=150)
+    estimator = RandomForestClassifier(3, random_state=0, **options).fit(x, y)
+    forest = pc.GenerativeForest(estimator, x)
+    rows = np.where(rng.random((70, 3)) < 0.4, np.nan, x[:70])
+    rows[:16] = np.nan  # A whole block goes both ways at every node.
+    evidence = torch.tensor(np.pad(forest.bins(rows), [(0, 0), (0, 1)], constant_values=np.nan))
+    with torch.no_grad():
+        classes = np.mean([model.marginals(evidence)["x4"].numpy() for model in forest.models], 0)
+        log_masses = forest.model(evidence).log_partition.numpy()
+    np.testing.assert_allclose(forest.predict_proba(rows), classes, atol=1e-10)
+    # Within a bin the density is even, but for the outer two, which hold the tails.
+    log_volumes = np.zeros(len(rows))
+    for cuts, bins in zip(forest.cuts, forest.bins(rows).T, strict=True):
+        widths, is_known = np.diff([-np.inf, *cuts, np.inf]), ~np.isnan(bins)
+        log_volumes[is_known] += np.log(widths[bins[is_known].astype(int)])
+    is_inner = np.isfinite(log_volumes)
+    assert is_inner.sum() > 35
+    log_densities = (log_masses - log_volumes)[is_inner]
+    np.testing.assert_allclose(forest.score_samples(rows)[is_inner], log_densities, atol=1e-10)
 
 
 def test_odd_rows_score_lower_the_further_they_lie(flowers):

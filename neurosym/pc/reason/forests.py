@@ -20,8 +20,8 @@ from neurosym.pc.reason.algebra import Function, means_by_products
 from neurosym.pc.reason.box_sums import BoxSum
 from neurosym.pc.reason.boxes import Tree, is_forest, leaves_of, reads_float32, terms_of, trees_of
 from neurosym.pc.reason.estimator_circuits import EstimatorCircuit
-from neurosym.pc.reason.histograms import Histogram, quantile_cuts
-from neurosym.pc.reason.leaf_tables import CHUNKS, UNKNOWN, LeafTables, leaf_tables, posteriors
+from neurosym.pc.reason.histograms import Histogram, pieces_of, quantile_cuts
+from neurosym.pc.reason.leaf_tables import CHUNKS, MOST_ROWS, UNKNOWN, LeafTables, leaf_tables, summed
 from neurosym.pc.reason.pipelines import Feature
 from neurosym.pc.transforms import mixture
 from neurosym.variables import Variables, numbered_variables
@@ -86,26 +86,23 @@ class GenerativeForest:
         rows = self._rows(x)
         self._histograms = [Histogram(column, pseudocount) for column in rows.T]
         self._chunk_cuts = [quantile_cuts(column, CHUNKS) for column in rows.T]
-        ends = np.ones((rows.shape[1], CHUNKS + 1))
-        for own, histogram, cuts in zip(ends, self._histograms, self._chunk_cuts, strict=True):
-            own[: len(cuts) + 1] = 0, *histogram.cdf(cuts)
-        chunks = self._chunks(rows)
+        ends = [
+            np.array([0, *histogram.cdf(cuts), 1])
+            for histogram, cuts in zip(self._histograms, self._chunk_cuts, strict=True)
+        ]
+        self._first_cells = UNKNOWN + np.cumsum([1, *(len(cuts) + 1 for cuts in self._chunk_cuts)])
+        cells = self._cells(rows.T.copy())
         self._tables = [
-            leaf_tables(structure, rows, chunks, self._histograms, ends, pseudocount)
+            leaf_tables(structure, rows, cells, self._histograms, ends, pseudocount)
             for structure in self._trees
         ]
 
     def score_samples(self, x: Values) -> Array:
         """The log-density of each row's known features, `(rows,)`. Outliers score low."""
-        rows = self._rows(x)
-        log_factors = reduce(np.logaddexp, (own for own, _ in self._posteriors(rows)))
-        columns = zip(self._histograms, rows.T.astype(float), strict=True)
-        shared = np.nansum([histogram.log_density(column) for histogram, column in columns], 0)
-        return shared + log_factors - math.log(len(self._tables))
+        return np.concatenate([self._scores(columns) for columns in self._blocks(x)])
 
     def predict_proba(self, x: Values) -> Array:
-        total = reduce(np.add, (classes for _, classes in self._posteriors(self._rows(x))))
-        return total / len(self._tables)
+        return np.concatenate([self._probabilities(columns) for columns in self._blocks(x)])
 
     def predict(self, x: Values) -> Array:
         return self.classes_[self.predict_proba(x).argmax(1)]
@@ -121,16 +118,30 @@ class GenerativeForest:
             raise ValueError(f"expected rows of {len(self._bin_names)} features, got shape {rows.shape}")
         return np.array(rows, order="C")
 
-    def _chunks(self, rows: Array) -> Array:
-        return np.nan_to_num(_intervals(self._chunk_cuts, rows), nan=UNKNOWN).astype(np.uint8)
+    def _blocks(self, x: Values) -> Iterator[Array]:
+        """`(features, rows)`, for as many rows as go through a tree at once."""
+        rows = self._rows(x)
+        return (block.T.copy() for block in np.array_split(rows, len(rows) // MOST_ROWS + 1))
 
-    def _posteriors(self, rows: Array) -> Iterator[tuple[Array, Array]]:
-        """For each tree, its density over that of the histograms, in logs, and its class probabilities."""
-        chunks = self._chunks(rows)
-        for tables in self._tables:
-            results = np.empty(len(rows)), np.empty((len(rows), len(self.classes_)))
-            posteriors(tables, rows, chunks, *results)
-            yield results
+    def _cells(self, columns: Array) -> Array:
+        """`(rows, features)`: where each value finds its factor in a leaf."""
+        dtype = np.promote_types(np.uint16, np.min_scalar_type(self._first_cells[-1]))
+        cells = np.empty(columns.shape[::-1], dtype)
+        for feature, column in enumerate(columns):
+            cells[:, feature] = self._first_cells[feature] + pieces_of(self._chunk_cuts[feature], column)
+        cells[np.isnan(columns).T] = UNKNOWN
+        return cells
+
+    def _scores(self, columns: Array) -> Array:
+        peaks, totals, _ = summed(self._tables, columns, self._cells(columns), classes=0)
+        shared = sum(map(Histogram.log_density, self._histograms, columns))
+        return shared + peaks + np.log(totals / len(self._tables))
+
+    def _probabilities(self, columns: Array) -> Array:
+        cells = self._cells(columns)
+        of_trees = (summed([tables], columns, cells, len(self.classes_)) for tables in self._tables)
+        total = reduce(np.add, (sums.classes / sums.totals[:, None] for sums in of_trees))
+        return total / len(self._tables)
 
     @cached_property
     def cuts(self) -> list[Array]:
@@ -181,7 +192,8 @@ class GenerativeForest:
             bounds = starts[feature].clip(
                 np.searchsorted(cuts, low, "right"), np.searchsorted(cuts, high) + 1
             )
-            chunks = zip(np.exp(tables.log_factors[leaf, feature]), itertools.pairwise(bounds), strict=False)
+            cells = slice(*self._first_cells[feature : feature + 2])
+            chunks = zip(np.exp(tables.log_factors[leaf, cells]), itertools.pairwise(bounds), strict=True)
             return Node(
                 Edge(factor * masses[feature][first:end].sum(), spread(feature, first, end))
                 for factor, (first, end) in chunks
