@@ -155,6 +155,9 @@ def test_what_has_no_standard_operators_says_so():
         pytest.raises(NotImplementedError, match=r"sample\(\) cannot be exported"),
     ):
         exported(Sampler("local"))
+    pytest.importorskip("onnxscript")
+    with pytest.raises(torch.onnx.OnnxExporterError, match=r"sample\(\) cannot be exported"):
+        torch.onnx.export(Sampler("local").eval(), (torch.randn(2, 4), None), verbose=False)
 
 
 @pytest.mark.parametrize("k", [1, 8])

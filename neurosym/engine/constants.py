@@ -45,6 +45,11 @@ def is_exporting() -> bool:
     return untraced(torch.compiler.is_exporting)
 
 
+def is_exporting_to_onnx() -> bool:
+    """After an error the exporter tries a strict export, in which torch's own says no."""
+    return is_exporting() and untraced(torch.onnx.is_in_onnx_export)
+
+
 @contextmanager
 def original_builtins() -> Iterator[None]:
     found = [(module, name, getattr(module, name)) for module, name, _ in _ORIGINALS]

@@ -4,14 +4,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
 
-import torch
 from torch import Tensor
 
 from neurosym.circuit import MAX_SIZE, AnyCircuit, Circuit
 from neurosym.circuit.chain import ChainCircuit
 from neurosym.engine import levelwise, ranking
 from neurosym.engine.backend import Backend, Counts, Factors, Form, Want
-from neurosym.engine.constants import is_exporting
+from neurosym.engine.constants import is_exporting_to_onnx
 from neurosym.engine.cpu import launch
 from neurosym.engine.gpu import runs_kernels
 from neurosym.engine.matmul import Matmul
@@ -52,9 +51,7 @@ def use_backend(name: str) -> Iterator[None]:
 
 def is_portable() -> bool:
     """Whether passes are made of standard operators, as they must be for ONNX."""
-    if _forced and _forced[-1] == "portable":
-        return True
-    return is_exporting() and torch.onnx.is_in_onnx_export()
+    return _forced[-1:] == ["portable"] or is_exporting_to_onnx()
 
 
 def _backend_for(circuit: AnyCircuit, factors: Factors) -> Backend:

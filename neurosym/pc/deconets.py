@@ -13,7 +13,8 @@ from torch.utils._pytree import _register_namedtuple
 
 from neurosym import engine
 from neurosym.circuit.dense import DenseCircuit, Region
-from neurosym.pc.log_cdf import is_exporting_to_onnx, log_cdf
+from neurosym.engine.constants import is_exporting_to_onnx
+from neurosym.pc.log_cdf import log_cdf
 from neurosym.pc.model import log_softmaxes
 from neurosym.tensors import exactly_as, inspectable, is_traced, widen
 

@@ -12,16 +12,12 @@ from numpy.typing import NDArray
 from scipy.special import erfcx
 from torch import Tensor
 
-from neurosym.tensors import exactly_as, is_traced
+from neurosym.engine.constants import is_exporting_to_onnx
+from neurosym.tensors import exactly_as
 
 _MIDDLE = 5.0  # the distance from the mean that goes to the middle of the polynomial's range
 _DEGREE = 22  # A higher one gains nothing in float64.
 _SCALE = 2.0**60  # The exporter drops a term that is under 1e-8.
-
-
-@torch.compiler.assume_constant_result  # Traced, torch's own says no, even within an export to ONNX.
-def is_exporting_to_onnx() -> bool:
-    return is_traced() and torch.onnx.is_in_onnx_export()
 
 
 def log_cdf(z: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 INFINITY = tl.constexpr(math.inf)
-#: With a product fused into a sum across threads, each would round it otherwise, and any of them may write it.
+#: A product that is fused into a sum across threads leaves each its own rounding, and any of them may write.
 OPTIONS = {"enable_fp_fusion": False}
 _INT32_END = 1 << 31
 _INTERPRETED_PROCESSORS = 1
