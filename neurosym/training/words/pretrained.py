@@ -62,8 +62,9 @@ class PretrainedEncoder(nn.Module):
         """From the hub or a folder. Code that comes with a model is never run."""
         with _transformers() as transformers:
             try:
+                # On a GPU, it would otherwise download kernels from the hub, and run them.
                 model = transformers.AutoModel.from_pretrained(
-                    name, trust_remote_code=False, dtype=torch.float32
+                    name, trust_remote_code=False, use_kernels=False, dtype=torch.float32
                 )
                 tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
             except Exception as error:  # The hub, the weights and the tokenizers each have their own types.
