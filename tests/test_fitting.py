@@ -66,7 +66,7 @@ def test_patience_keeps_the_epoch_with_the_least_validation_loss():
     module, metrics, problem = fitted(*OVERFITTING, "--model.dropout=0.2")
     losses = [point["valid_loss"] for point in metrics["history"]]
     assert metrics["best_epoch"] == np.argmin(losses) + 1 == len(losses) - 4 < 100
-    [distribution] = module.distributions(problem.valid.x)
+    [distribution] = module.distributions(problem.valid.x.to(module.device))
     assert -distribution.log_prob(problem.valid.y).mean().item() == pytest.approx(min(losses), rel=1e-5)
     assert metrics["valid"] == evaluate(task_named("grid"), module, problem.valid)
 

@@ -54,9 +54,9 @@ def test_every_learner_keeps_the_contract(name, backend, device):
         pytest.skip("too slow in the interpreter, and it adds no pass")
     with ns.use_backend("numba"):
         model = LEARNERS[name]().double()
+        flags = pc.check(model)
     states, table = table_of(model)
     assert table.sum().item() == approx(1, abs=1e-10)
-    flags = pc.check(model)
     assert flags["smooth"] and flags["decomposable"]
     claimed = model.circuit.deterministic
     assert (
