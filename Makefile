@@ -2,7 +2,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: demo test lint benchmark gpu-check
+.PHONY: demo test lint benchmark gpu-check gpu-simulation
 
 demo: .venv/.installed
 	$(BIN)/neurosym compare grid
@@ -22,6 +22,9 @@ benchmark: .venv/.benchmark
 # With BIN set to another environment's folder of programs, it installs nothing.
 gpu-check: $(if $(filter .venv/bin,$(BIN)),.venv/.dev .venv/.benchmark)
 	$(BIN)/python experiments/gpu_check.py $(ARGS)
+
+gpu-simulation: .venv/.dev
+	PYTHONPATH=tests $(BIN)/pytest -q -n 2 -p simulated_gpu $(ARGS)
 
 .venv/.installed: pyproject.toml
 	test -d .venv || $(PYTHON) -m venv .venv

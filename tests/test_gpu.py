@@ -3,6 +3,7 @@
 import copy
 import math
 import os
+import shutil
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -43,6 +44,25 @@ def on_both(query, logits):
 def test_the_kernels_compile_for_a_real_gpu():
     script = Path(__file__).with_name("compile_kernels.py")
     subprocess.run([sys.executable, script], env={**os.environ, "TRITON_INTERPRET": "0"}, check=True)
+
+
+@pytest.mark.skipif(DEVICE == "cuda" or not shutil.which("cc"), reason="it replaces a GPU, and compiles C")
+@pytest.mark.parametrize(
+    "test",
+    [
+        "simulated_gpu/planted_faults.py",
+        "test_gpu.py::test_every_tiling_gives_the_same_answers[4-256-3]",
+        "test_gpu_chains.py::TestOnGpu::test_a_graph_follows_its_inputs_and_draws_anew",
+    ],
+)
+def test_on_a_simulated_gpu(test):
+    """`make gpu-simulation` runs all the others there too."""
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "simulated_gpu", "--patience=300", test]
+    environment = {**os.environ, "TRITON_INTERPRET": "0"}
+    done = subprocess.run(command, cwd=Path(__file__).parent, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    if " skipped" in done.stdout:
+        pytest.skip("this Triton uses instructions that the simulation lacks")
 
 
 class Kernels(TorchDispatchMode):
@@ -166,6 +186,28 @@ def test_large_circuits_have_no_races(build, rows):
     torch.testing.assert_close(first, expected, rtol=1e-5, atol=1e-5)
     for _ in range(5):
         torch.testing.assert_close(queries(logits.cuda()), first, rtol=0, atol=0, check_device=False)
+
+
+@needs_gpu
+@pytest.mark.parametrize("members", [1, 3])
+@pytest.mark.parametrize("threads", [256, 1024])
+@pytest.mark.parametrize("block", [1, 4, 16])
+def test_every_tiling_gives_the_same_answers(block, threads, members, monkeypatch):
+    """The interpreter runs one program at a time, so its teams cannot meet."""
+
+    def fixed(count, rounds, rows, rows_that_fit, processors, keep):
+        teams = math.ceil(rows / block) if keep else 2
+        return tiling.Tiling(block, threads // block, threads // 32, teams, members)
+
+    def queries(logits):
+        dist = ns.ConstrainedBernoulli(rules, logits.requires_grad_())
+        [of_entropy] = torch.autograd.grad(dist.entropy().sum(), logits)
+        return *loss_and_gradient(rules, logits), of_entropy, dist.mode
+
+    monkeypatch.setattr(tiling, "tiling_for", fixed)
+    rules, logits = ns.permutation(4), torch.randn(2 * block + 1, 16)
+    logits[0] += 100  # It needs a second turn, in logarithms.
+    torch.testing.assert_close(*on_both(queries, logits))
 
 
 @needs_gpu
