@@ -138,7 +138,7 @@ def test_the_fused_update_is_the_plain_one(pseudocount, monkeypatch):
     model = pc.ProbabilisticCircuit(circuit, circuit.groups, torch.randn(circuit.num_weights))
     weights, flows = model.log_weights().detach().to(DEVICE), torch.rand(circuit.num_weights, device=DEVICE)
     weights[1], flows[:2] = -math.inf, 0  # The first node has a zero weight, and no flow.
-    weights[0] = 0
+    weights[0], weights[3] = 0, -200  # The last underflows, and is still no zero.
     results = []
     for least in (math.inf, 0):
         monkeypatch.setattr(fitting, "_FUSED_WEIGHTS", least)

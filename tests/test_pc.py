@@ -43,6 +43,14 @@ LEARNERS = {
 }
 
 
+def test_em_raises_a_weight_that_underflows_but_not_one_that_is_masked():
+    rows = torch.tensor([[0], [0], [0], [3]])
+    model = pc.chow_liu(rows)
+    model.logits.data[:] = torch.tensor([0, -200, -1e9, 0])
+    pc.fit_em(model, rows, epochs=1, batch_size=None, pseudocount=4)
+    torch.testing.assert_close(model.log_weights().exp(), torch.tensor([4, 1, 0, 2]) / 7)
+
+
 def table_of(model):
     states = all_states(model.circuit.cardinalities)
     return states, circuit_values(model.circuit.expanded(), states, model.log_weights().exp().double())

@@ -4,7 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from neurosym.engine.gpu.launching import launch
+from neurosym.engine.gpu.launching import INFINITY, launch
+from neurosym.engine.gpu.taming import NEVER
 
 _BLOCK = 2048  # weights
 _MOST_EDGES = 512
@@ -14,8 +15,8 @@ _MOST_EDGES = 512
 def _weights_and_counts(
     logs: tl.tensor, flows: tl.tensor, exist: tl.tensor, pseudocount: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    weights = tl.exp(tl.load(logs, exist, float("-inf")))
-    return weights, tl.load(flows, exist, 0.0) + tl.where(weights > 0, pseudocount, 0.0)
+    own = tl.load(logs, exist, -INFINITY)
+    return tl.exp(own), tl.load(flows, exist, 0.0) + tl.where(own > -NEVER, pseudocount, 0.0)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -47,7 +48,7 @@ def _blend(
 def blend(logs: Tensor, flows: Tensor, pseudocount: float, step: float) -> None:
     """Move float32 log-weights `(nodes, edges)` by `step` towards the frequencies in `flows`, in place.
 
-    Each edge that is not zero gets the `pseudocount`. A node without counts stays as it is.
+    Each edge that is not zero or masked gets the `pseudocount`. A node without counts stays as it is.
     """
     count, size = logs.shape
     edges = min(triton.next_power_of_2(size), _MOST_EDGES)

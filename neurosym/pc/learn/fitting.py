@@ -12,6 +12,7 @@ from torch.distributions import Dirichlet
 
 from neurosym import engine
 from neurosym.engine.gpu import runs_kernels
+from neurosym.engine.masks import NEVER
 from neurosym.errors import IntractableError
 from neurosym.frames import Values
 from neurosym.pc.learn.gaussian_steps import Densities, GaussianSteps
@@ -118,10 +119,11 @@ def _maximise(
 
             blend(logs, counts, for_each_edge, step)
             continue
+        if pseudocount:  # Only the logs tell a pruned or masked weight from one that underflows in float32.
+            is_kept = torch.gt(logs, -NEVER, out=torch.empty_like(logs))  # Floats add faster than bools.
+            counts.add_(is_kept, alpha=for_each_edge)
         old = logs.exp_()
-        if pseudocount:
-            counts.add_(old.sign(), alpha=for_each_edge)
-        else:  # A node that no row reaches stays as it is.
+        if not pseudocount:  # A node that no row reaches stays as it is.
             counts.addcmul_(old, (counts.sum(-1, keepdim=True) == 0).to(old))
         old.lerp_(counts.div_(counts.sum(-1, keepdim=True)), step).log_()
 
