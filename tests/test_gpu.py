@@ -339,6 +339,18 @@ def test_a_layer_under_autocast(name, dtype):
 
 
 @needs_gpu
+def test_predictions_are_explained_from_tensors_on_the_device():
+    rows, weights = torch.randint(2, (200, 5)), torch.randn(5)
+
+    def answers(device):
+        model, row = pc.chow_liu(rows).to(device), rows[0].to(device)
+        predictor = pc.linear(weights.to(device), -0.1, like=model)
+        return pc.expectation(model(), predictor).cpu(), pc.sufficient_explanation(model, predictor, row)
+
+    torch.testing.assert_close(answers("cuda"), answers("cpu"))
+
+
+@needs_gpu
 def test_a_compiled_loss():
     loss, logits = ns.SemanticLoss(ns.permutation(4)), torch.randn(8, 16, device="cuda", requires_grad=True)
     values = [each(logits) for each in (torch.compile(loss, fullgraph=True), loss)]

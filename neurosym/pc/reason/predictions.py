@@ -154,7 +154,7 @@ def sufficient_explanation(
     can be dropped, but a smaller set may exist. Features come as names if the row has names.
     """
     has_names, predictor = by_name(row) is not None, _as_circuit(predictor)
-    values = model.encode(row).double().flatten()
+    values = model.encode(row).cpu().double().flatten()
 
     def outputs(subsets: list[list[int]]) -> Tensor:
         evidence = torch.full((len(subsets), len(values)), math.nan).double()
