@@ -205,7 +205,8 @@ def test_every_tiling_gives_the_same_answers(block, threads, members, monkeypatc
         return *loss_and_gradient(rules, logits), of_entropy, dist.mode
 
     monkeypatch.setattr(tiling, "tiling_for", fixed)
-    rules, logits = ns.permutation(4), torch.randn(2 * block + 1, 16)
+    width = 5 * threads // (2 * block)  # Each member then has some of the work.
+    rules, logits = ns.exactly(2, width), torch.randn(2 * block + 1, width) - 5
     logits[0] += 100  # It needs a second turn, in logarithms.
     torch.testing.assert_close(*on_both(queries, logits))
 
