@@ -14,7 +14,7 @@ from neurosym.engine.cpu import plain_launch
 @pytest.fixture(params=["shortcut", "passes"])
 def either_route(request, monkeypatch):
     if request.param == "passes":
-        monkeypatch.setattr(plain_launch, "_MOST_EDGES", 0)
+        monkeypatch.setattr(plain_launch, "_MOST_INNER_SLOTS", -math.inf)
 
 
 def loss_and_gradient(constraint, logits):
@@ -53,7 +53,7 @@ def test_a_batch_beyond_the_workspace_goes_in_pieces(backend, device, monkeypatc
     constraint, logits = ns.exactly(2, 4), torch.randn(3, 4, device=device)
     expected = on_reference(constraint, logits)
     monkeypatch.setattr(levelwise, "WORKSPACE_ELEMENTS", 80)
-    monkeypatch.setattr(plain_launch, "_MOST_EDGES", 0)
+    monkeypatch.setattr(plain_launch, "_MOST_INNER_SLOTS", -math.inf)
     monkeypatch.setattr(cpu, "_WORKSPACE_BYTES", 100)
     if backend == "triton":
         monkeypatch.setattr("neurosym.engine.gpu.tiling.WORKSPACE_SLOTS", 80)

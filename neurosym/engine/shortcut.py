@@ -27,7 +27,8 @@ General = Callable[[Tensor, Tensor | None], Tensor]
 
 
 def takes_shortcut(circuit: AnyCircuit | None, logits: Tensor) -> TypeGuard[Circuit | ChainCircuit]:
-    return dispatch.uses_numba(logits) and logits.numel() > 0 and suits(circuit)
+    size = logits.numel() if dispatch.uses_numba(logits) else 0
+    return size > 0 and suits(circuit, rows=size // logits.shape[-1])
 
 
 def shortcut_loss(

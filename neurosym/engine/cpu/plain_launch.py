@@ -15,8 +15,9 @@ from neurosym.engine.cpu.plain_programs import PlainProgram, plain_program_of, s
 from neurosym.engine.cpu.plain_tiles import ROWS, tile_vectors
 from neurosym.engine.cpu.threads import Threaded, split_rows
 
-_MOST_SLOTS = 1 << 17  # They take 16 MB. Outside the cache, the passes in float32 are twice as fast.
+_MOST_INNER_SLOTS = 1 << 17  # They take 16 MB. Outside the cache, the passes in float32 are twice as fast.
 _MOST_EDGES = 1_000_000  # Larger circuits have too many slots, which would take a second to find out.
+_MOST_EDGES_FOR_ONE_ROW = 200_000  # The passes take it alone, and not in a tile.
 _MOST_WALKED = 2_000_000  # labels and states along a chain; a thread's tables then take up to 512 MB
 _PRODUCTS_A_UNIT = 4  # of `split_rows`
 _WORK_PER_LEAF = 2
@@ -28,9 +29,11 @@ class Losses(NamedTuple):
     gradient: Matrix  # (rows, width), or empty
 
 
-def suits(circuit: AnyCircuit | None) -> TypeGuard[Circuit | ChainCircuit]:
+def suits(circuit: AnyCircuit | None, rows: int) -> TypeGuard[Circuit | ChainCircuit]:
     if isinstance(circuit, Circuit):
-        return circuit.deterministic and circuit.size <= _MOST_EDGES
+        return circuit.deterministic and circuit.size <= (
+            _MOST_EDGES if rows > 1 else _MOST_EDGES_FOR_ONE_ROW
+        )
     if not isinstance(circuit, ChainCircuit):
         return False
     states, labels = circuit.link.table.shape
@@ -49,7 +52,8 @@ def losses_of(
     if isinstance(circuit, Circuit):
         # A free variable changes no probability, but has an entropy.
         program = plain_program_of(circuit, scale is not None, skip_free=not is_entropy)
-        if program.num_slots > _MOST_SLOTS:
+        in_order = 2 * program.num_leaves  # The leaves and their derivatives stream through the cache.
+        if program.num_slots - in_order > _MOST_INNER_SLOTS:
             return None
         kernel, code, work, vectors = _for_circuit(program, is_entropy)
     else:
