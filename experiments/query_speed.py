@@ -120,6 +120,7 @@ def heavier_queries(constraint, batch=32):
         **{f"topk({k})": partial(dist(z).topk, k) for k in (10, 100, 1000)},
         "mean, gradient": partial(gradient, lambda z: dist(z).mean.square(), tracked),
         "entropy, gradient": partial(gradient, lambda z: dist(z).entropy(), tracked),
+        "EntropyLoss": partial(gradient, ns.EntropyLoss(constraint), tracked),
         "kl_divergence": partial(torch.distributions.kl_divergence, dist(z), dist(other)),
         "conditioned mean": lambda: dist(z).condition(half).mean,
     }

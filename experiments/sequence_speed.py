@@ -1,5 +1,7 @@
 """`SequenceLayer` under BIO rules beside `pytorch-crf` without rules: a training step, and a decode.
 
+The losses stand beside the log-partition of a `pytorch-crf` that forbids the same transitions.
+
 MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=8000000000 python experiments/sequence_speed.py
 python experiments/sequence_speed.py --device cuda
 
@@ -19,6 +21,9 @@ import neurosym as ns
 
 LABELS = (9, 37, 201)
 SHAPES = ((1, 32), (8, 128), (32, 40), (32, 128), (128, 64), (16, 512))  # batch and length
+LOSS_SHAPES = ((1, 32), (1, 512), (32, 128), (16, 512))
+TRAINED_LOGIT = 14
+FORBIDDEN = -40.0  # A lower score would slow the peer down, as its exponential underflows.
 LENGTHS = (100, 1000, 10_000)
 BUDGETS = {"cpu": 0.3, "cuda": 0.02}  # seconds for each figure
 
@@ -71,6 +76,53 @@ def beside_the_peer(device):
         )
 
 
+def crf_loss(tags, mask, y):
+    """The semantic loss by `pytorch-crf`: a valid path's log-probability, less its score."""
+    crf, labels = CRF(len(tags.labels), batch_first=True).to(y.device).requires_grad_(False), tags.labels
+    may_follow = [
+        [tags.accepts([f"B{first[1:]}" if first != "O" else first, then]) for then in labels]
+        for first in labels
+    ]
+    crf.transitions.copy_(torch.where(torch.tensor(may_follow), 0, FORBIDDEN))
+    crf.start_transitions.copy_(torch.tensor([0 if tags.accepts([label]) else FORBIDDEN for label in labels]))
+    crf.end_transitions.zero_()
+
+    def loss(logits):
+        logs = logits.log_softmax(-1)
+        scores = logs.gather(-1, y.unsqueeze(-1)).squeeze(-1).where(mask, 0).sum(1)
+        return (crf(logs, y, mask, "none") - scores).mean()
+
+    return loss
+
+
+def gradient(loss, logits):
+    return torch.autograd.grad(loss(logits), logits)
+
+
+def losses(device):
+    header(
+        "labels", "batch", "length", "loss ms", "trained ms", "peer ms", "ratio", "entropy ms", "trained ms"
+    )
+    for labels in LABELS:
+        for shape in LOSS_SHAPES:
+            layer, logits, mask, y = problem(device, labels, *shape)
+            trained = logits + TRAINED_LOGIT * torch.nn.functional.one_hot(y, labels)
+            semantic, entropy = (
+                partial(kind(layer.automaton), mask=mask) for kind in (ns.SemanticLoss, ns.EntropyLoss)
+            )
+            peer = crf_loss(layer.automaton, mask, y)
+            torch.testing.assert_close(semantic(logits), peer(logits), rtol=1e-3, atol=0)
+            cases = (
+                (semantic, logits),
+                (semantic, trained),
+                (peer, logits),
+                (entropy, logits),
+                (entropy, trained),
+            )
+            times = [1e3 * seconds(partial(gradient, *case), BUDGETS[device]) for case in cases]
+            line(labels, *shape, *times[:3], times[2] / times[0], *times[3:])
+
+
 def with_length(device):
     header("length", "step ms", "decode ms", "peak MB")
     for length in LENGTHS:
@@ -84,6 +136,9 @@ def warm_up(device):
         case = problem(device, labels, *SHAPES[1])
         for call in (*our_calls(*case), *their_calls(*case)):
             call()
+        layer, logits, mask, _ = case
+        for kind in (ns.SemanticLoss, ns.EntropyLoss):
+            gradient(partial(kind(layer.automaton), mask=mask), logits)
 
 
 def main():
@@ -96,6 +151,7 @@ def main():
     with alone():
         with_length(device)
         beside_the_peer(device)
+        losses(device)
 
 
 if __name__ == "__main__":
