@@ -21,6 +21,7 @@ OF_INTEGERS |= {"div": "{1} ? {0} / {1} : -1", "rem": "{1} ? {0} % {1} : -1"}
 ORDERS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 ROUNDINGS = {"rmi": "floor", "rpi": "ceil", "rzi": "trunc", "rni": "rint"}
 SOURCE_LANES = {"bfly": "lane ^ {0}", "idx": "{0} % LANES", "up": "lane < {0} ? lane : lane - {0}"}
+MATRIX_PRODUCTS = (("m16n8k16", "bf16"), ("m8n8k4", "f64"), ("m16n8k16", "f64"))
 WITHOUT_EFFECT = ("cp.async.commit_group", "cp.async.wait_group")  # A copy lands at once here.
 
 
@@ -42,10 +43,8 @@ class Translation:
     def __init__(self, ptx):
         self._registers, self._places, self._line = {}, 0, 0
         lines = [line.partition("//")[0].strip() for line in ptx.splitlines()]
-        first, end = (
-            lines.index("{"),
-            next(n for n, line in enumerate(lines) if line.startswith("$L__func_end")),
-        )
+        first = lines.index("{")
+        end = next(number for number, line in enumerate(lines) if line.startswith("$L__func_end"))
         body = []
         for self._line in range(first + 1, end):
             line = lines[self._line]
@@ -272,11 +271,7 @@ class Translation:
 
     def _mma(self, kind, factor_kind, _, __, *operands):
         """Four lanes hold a row of the left factor, or a column of the right one."""
-        if (self._words[2], factor_kind) not in (
-            ("m16n8k16", "bf16"),
-            ("m8n8k4", "f64"),
-            ("m16n8k16", "f64"),
-        ):
+        if (self._words[2], factor_kind) not in MATRIX_PRODUCTS:
             raise self._unknown()
         targets, left, right, totals = map(listed, operands)
         halves, sums = len(targets) // 2, []  # of the left factor's rows

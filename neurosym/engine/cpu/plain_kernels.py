@@ -177,10 +177,8 @@ def _write_record(tile: PlainTile, slots: Any, states: int, record: Table) -> No
 def _step(tile: PlainTile, walk: _Walk, position: int, future: Table) -> Vector:
     """Run a program of the step, and return as `_load_variables` does."""
     labels, states = walk.labels, walk.states
-    logits, is_counted = (
-        advance(walk.columns, position * labels),
-        walk.columns[walk.length * labels + position],
-    )
+    logits = advance(walk.columns, position * labels)
+    is_counted = walk.columns[walk.length * labels + position]
     for label in range(labels):  # Padding may hold anything.
         logits[label] = if_less(0.0, is_counted, logits[label], 0.0)
     mass = converted(is_counted, tile.zero)
@@ -212,9 +210,8 @@ def _walk_back(tile: PlainTile, walk: _Walk, outcome: Outcome) -> None:
     future, by_states = walk.ends, advance(tile.derivatives, walk.labels + 1)
     for position in range(walk.length - 1, -1, -1):
         _step(tile, walk, position, future)
-        softmax_gradients(
-            tile, outcome, np.int64(0), walk.labels, advance(walk.columns, position * walk.labels)
-        )
+        columns = advance(walk.columns, position * walk.labels)
+        softmax_gradients(tile, outcome, np.int64(0), walk.labels, columns)
         future = advance(walk.pasts, position * walk.record_size)
         _write_record(tile, by_states, walk.states, future)
 
