@@ -140,5 +140,5 @@ def patch_cuda():
     torch.cuda.Stream = Stream
     torch.cuda.set_sync_debug_mode = lambda mode: setattr(state, "forbids_waits", mode == "error")
     torch.cuda.is_current_stream_capturing = lambda: state.graph is not None
-    torch.cuda.get_rng_state = lambda *_: torch.get_rng_state()
+    torch.cuda.get_rng_state = torch.cuda.random.get_rng_state = lambda *_: torch.get_rng_state()
     torch.cuda.set_rng_state = lambda *_: None
