@@ -82,14 +82,14 @@ class DecoNet(nn.Module):
         sigma = self.sigma if sigma is None else _noise(sigma, may_be_zero=True)
         self._check(images)
         dtype = torch.promote_types(images.dtype, widen(self.weight).dtype)
-        with torch.autocast(images.device.type, enabled=False):
-            # A neuron is Φ((w·x + b) / s), and its mean is the same with s² + σ²|w|² in place of s².
-            weight = self.weight.to(dtype) * self._is_pixel
-            of_noise = exactly_as(sigma**2, weight) * weight.square().sum(1, keepdim=True)
-            spread = (exactly_as(_SOFTNESS**2, weight) + of_noise).sqrt()
-            sums = torch.baddbmm(self.bias.to(dtype), self._patches(images.to(dtype)), weight)
-            neurons = log_cdf(sums / spread)
-        # The engine turns autocast off itself, and `torch.export` cannot trace its loops in that block.
+        # A neuron is Φ((w·x + b) / s), and its mean is the same with s² + σ²|w|² in place of s².
+        weight = self.weight.to(dtype) * self._is_pixel.to(dtype)
+        of_noise = exactly_as(sigma**2, weight) * weight.square().sum(1, keepdim=True)
+        spread = (exactly_as(_SOFTNESS**2, weight) + of_noise).sqrt()
+        bias, patches = self.bias.to(dtype), self._patches(images.to(dtype))
+        with torch.autocast(images.device.type, enabled=False):  # Exports fail on a longer block.
+            sums = torch.baddbmm(bias, patches, weight)
+        neurons = log_cdf(sums / spread)
         # To the engine, a patch is a variable whose states are its neurons, and each class is a row.
         by_class = neurons.unflatten(2, (self.classes, -1)).permute(1, 2, 0, 3)
         leaves = by_class.reshape(-1, self.circuit.one)
@@ -165,7 +165,8 @@ class DecoNet(nn.Module):
         (channels, height, width), (tall, wide), (rows, columns) = self.shape, self.patch, self._grid
         padded = pad(images, (0, columns * wide - width, 0, rows * tall - height))
         cut = padded.reshape(-1, channels, rows, tall, columns, wide)
-        return cut.permute(2, 4, 0, 1, 3, 5).flatten(3).flatten(0, 1)
+        # Images stay first until the end, or torch 2.11 cannot export this for any number of them.
+        return cut.permute(0, 2, 4, 1, 3, 5).flatten(3).flatten(1, 2).transpose(0, 1)
 
     def get_extra_state(self) -> Tensor:
         return torch.tensor([*self.shape, *self.patch, self.sigma], dtype=torch.float64)
