@@ -148,6 +148,7 @@ def test_several_threads(two_threads):
 
 PROCESSES = """
 import sys, torch, torch.distributed as dist, neurosym as ns
+import torch._dynamo  # If DDP imports it later, it keeps the group alive, whose threads may abort the exit.
 
 semantic = ns.SemanticLoss(ns.permutation(7), "none")
 batches = torch.linspace(-2, 2, 4 * 300 * 49).view(4, 300, 49)
