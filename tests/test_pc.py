@@ -6,6 +6,7 @@ import json
 import math
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from oracle import assert_fits, circuit_values
@@ -49,6 +50,13 @@ def test_em_raises_a_weight_that_underflows_but_not_one_that_is_masked():
     model.logits.data[:] = torch.tensor([0, -200, -1e9, 0])
     pc.fit_em(model, rows, epochs=1, batch_size=None, pseudocount=4)
     torch.testing.assert_close(model.log_weights().exp(), torch.tensor([4, 1, 0, 2]) / 7)
+
+
+def test_linear_weights_may_be_any_array():
+    model, weights = pc.chow_liu(torch.randint(2, (20, 3))), np.array([1.0, 2, 3])
+    for given in (pd.Series(weights, list("abc")), weights[::-1].copy()[::-1], torch.tensor(weights)):
+        mean = pc.expectation(model(), pc.linear(given, like=model))
+        assert mean.item() == approx(model().mean.detach().numpy() @ weights, rel=1e-5)
 
 
 def table_of(model):

@@ -258,8 +258,8 @@ def linear(weights: ArrayLike | Mapping[str, float], bias: float = 0.0, *, like:
                 raise ValueError(f"{name!r} has the states {domain}, which are not numbers")
             terms[number] = weight * domain.integers
     else:
-        listed = torch.as_tensor(weights, dtype=torch.float64).numpy(force=True)
-        sizes = like.circuit.cardinalities
+        on_host = weights.numpy(force=True) if isinstance(weights, Tensor) else weights
+        listed, sizes = np.asarray(on_host, float), like.circuit.cardinalities
         if listed.shape != sizes.shape:
             raise ValueError(f"expected a weight for each of {len(sizes)} variables, got {listed.shape}")
         terms.update(enumerate(weight * np.arange(size) for weight, size in zip(listed, sizes, strict=True)))
