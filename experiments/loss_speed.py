@@ -25,14 +25,24 @@ import circuits
 import torch
 from klay_peer import klay_loss, without_own_graphs
 from other_circuits import OTHERS
-from timing import alone, attempt, captured, gpu_seconds, hardware, header, line, peak_megabytes, seconds
+from timing import (
+    TRAINED_LOGIT,
+    alone,
+    attempt,
+    captured,
+    gpu_seconds,
+    hardware,
+    header,
+    line,
+    peak_megabytes,
+    seconds,
+)
 from torch.nn.functional import logsigmoid
 
 import neurosym as ns
 
 COMPILED_BATCHES = (1, 32, 33)  # The last shows that a compile serves other sizes too.
 MOST_CHECKED = 32  # rows, of KLay against ours
-TRAINED_LOGIT = 14
 MOST_WORK = {"cpu": 2.5e8, "cuda": 1.6e9}  # edges times rows that fit KLay in memory
 
 

@@ -14,7 +14,7 @@ import statistics
 from functools import cache, partial
 
 import torch
-from timing import alone, hardware, header, line, peak_megabytes, seconds
+from timing import TRAINED_LOGIT, alone, hardware, header, line, peak_megabytes, seconds
 from torchcrf import CRF
 
 import neurosym as ns
@@ -22,7 +22,6 @@ import neurosym as ns
 LABELS = (9, 37, 201)
 SHAPES = ((1, 32), (8, 128), (32, 40), (32, 128), (128, 64), (16, 512))  # batch and length
 LOSS_SHAPES = ((1, 32), (1, 512), (32, 128), (16, 512))
-TRAINED_LOGIT = 14
 FORBIDDEN = -40.0  # A lower score would slow the peer down, as its exponential underflows.
 LENGTHS = (100, 1000, 10_000)
 BUDGETS = {"cpu": 0.3, "cuda": 0.02}  # seconds for each figure

@@ -14,6 +14,7 @@ import torch
 from filelock import FileLock
 
 LOCK, READY = "timing.lock", "Ready to time."
+TRAINED_LOGIT = 14  # how much further towards a valid output a trained network lies
 _BURST_SECONDS = 0.002
 
 

@@ -2,22 +2,11 @@
 
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
+from simulated_gpu.launcher import Driver
 
 import neurosym as ns
 from neurosym import engine
 from neurosym.engine.gpu import launching, softmax, taming, taped, tiling
-
-
-class Hopper:
-    def get_current_device(self):
-        return 0
-
-    def get_current_stream(self, device):
-        return 0
-
-    def get_current_target(self):
-        return GPUTarget("cuda", 90, 32)
 
 
 def compile_instead(kernel, grid, *arguments, **constants):
@@ -27,7 +16,7 @@ def compile_instead(kernel, grid, *arguments, **constants):
 
 
 def main(launch=compile_instead):
-    triton.runtime.driver.set_active(Hopper())
+    triton.runtime.driver.set_active(Driver())
     taped.launch = taming.launch = softmax.launch = launch
     plain = ns.exactly(2, 4).circuit
     weighted = plain.with_edge_weights()

@@ -161,13 +161,14 @@ def test_best_paths_and_samples(monkeypatch):
 COMPILE_KERNELS = """
 import sys, torch, triton
 sys.path.append(sys.argv[1])
-from compile_kernels import Hopper, compile_instead
+from compile_kernels import compile_instead
+from simulated_gpu.launcher import Driver
 from neurosym import Automaton
 from neurosym.circuit.chain import ChainCircuit
 from neurosym.engine.backend import LEAVES_AND_WEIGHTS, Factors
 from neurosym.engine.gpu import step_launch
 
-triton.runtime.driver.set_active(Hopper())
+triton.runtime.driver.set_active(Driver())
 step_launch.launch = compile_instead
 chain = ChainCircuit(Automaton.from_regex("a* b", ["a", "b"]).link, 2)
 factors = Factors(torch.zeros(1, chain.one, dtype=torch.float64))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from neurosym import engine
 from neurosym.engine.constants import is_exporting
 from neurosym.tensors import inspectable
 
+Kind = TypeVar("Kind")
 _TERMS_THAT_ADD_UP = 2**24
 
 
@@ -59,16 +60,22 @@ class Choice(NamedTuple):
 SIGMOID = Choice(2, 1)
 
 
+def joined_runs(runs: Iterable[tuple[Kind, int]]) -> list[tuple[Kind, int]]:
+    """Kinds and their counts, with like neighbours as one. `torch.compile` cannot trace `groupby`."""
+    joined: list[tuple[Kind, int]] = []
+    for kind, count in runs:
+        if joined and joined[-1][0] == kind:
+            count += joined.pop()[1]
+        joined.append((kind, count))
+    return joined
+
+
 class Softmaxes:
     """Consecutive choices. A row has `width` logits, or an entry for each of their `states`."""
 
     def __init__(self, runs: Iterable[tuple[Choice, int]]) -> None:
         """Each kind of choice, with how many follow one another."""
-        self.runs: list[tuple[Choice, int]] = []
-        for choice, count in runs:
-            if self.runs and self.runs[-1][0] == choice:
-                count += self.runs.pop()[1]
-            self.runs.append((choice, count))
+        self.runs = joined_runs(runs)
         self.width = sum([choice.logits * count for choice, count in self.runs])
         self.states = sum([choice.states * count for choice, count in self.runs])
         self.all_sigmoids = len(self.runs) == 1 and self.runs[0][0].is_sigmoid

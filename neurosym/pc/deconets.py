@@ -13,6 +13,7 @@ from torch.utils._pytree import _register_namedtuple
 
 from neurosym import engine
 from neurosym.circuit.dense import DenseCircuit, Region
+from neurosym.distributions.solutions import NO_STATE
 from neurosym.engine.constants import is_exporting_to_onnx
 from neurosym.pc.log_cdf import log_cdf
 from neurosym.pc.model import log_softmaxes
@@ -23,7 +24,6 @@ _STAYING_LOGIT = 6.0  # A class starts as a mixture of separate products, since 
 _SHARPNESS = 3.0  # of the loss's softmax, for each standard deviation of the noise
 _RAISING = 0.03  # Without it, scores sink far into the tail, where no number of samples can check them.
 _HIGHEST_LOG = -1e-6  # Nearer to a score of 1, float32 knows nothing of its quantile.
-_NO_LABEL = -1  # for an image without finite scores in a traced graph, which cannot raise
 _NEWTON_STEPS = 3  # They reach the last bit from either start.
 _ROUNDING = 16 * torch.finfo(torch.float64).eps  # of one operation, with room for special functions
 
@@ -139,7 +139,7 @@ class DecoNet(nn.Module):
         lowest, highest_rival = best[..., 0] - error, best[..., 1] + error
         gap = normal_quantiles(lowest) - normal_quantiles(highest_rival)
         radii = (self.sigma / 2 * gap).where(is_finite & (lowest > highest_rival), 0)
-        return Certificate(labels[..., 0].where(is_finite, _NO_LABEL), radii)
+        return Certificate(labels[..., 0].where(is_finite, NO_STATE), radii)
 
     def _rounding_error(self, images: Tensor, logs: Tensor) -> Tensor:
         """A bound for log-scores down to `logs` in float64: the operations, times the largest magnitude."""

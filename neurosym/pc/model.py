@@ -19,6 +19,7 @@ from neurosym.circuit.relabelling import moved_leaves, rearranged
 from neurosym.circuit.weighting import Groups, with_local_weights
 from neurosym.distributions.circuit_distribution import CircuitDistribution
 from neurosym.distributions.parameters import Parameters
+from neurosym.distributions.softmaxes import joined_runs
 from neurosym.distributions.solutions import require_solution
 from neurosym.errors import IntractableError, UnsatisfiableError
 from neurosym.files import PathLike, write_file
@@ -287,12 +288,7 @@ def split_groups(values: Tensor, groups: Groups) -> list[Tensor]:
 
 def joined_groups(groups: Groups) -> Groups:
     """With neighbours of one size as one stretch. A deep circuit has a stretch for each level."""
-    joined: list[tuple[int, int]] = []
-    for size, count in groups:  # `torch.compile` cannot trace `groupby`.
-        if joined and joined[-1][0] == size:
-            count += joined.pop()[1]
-        joined.append((size, count))
-    return tuple(joined)
+    return tuple(joined_runs(groups))
 
 
 def log_softmaxes(logits: Tensor, groups: Groups) -> Tensor:
